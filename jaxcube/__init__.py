@@ -1,0 +1,1 @@
+"""The operators of Ascend NPUs as pure jitted JAX functions."""

@@ -1,0 +1,1 @@
+"""The public functions: validate once, resolve the device, call it."""
