@@ -1,0 +1,61 @@
+"""The element types of the chips, and the names that people call them by."""
+
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+_NICKNAMES: dict[Any, tuple[str, ...]] = {
+    np.float16: ("fp16", "f16", "half"),
+    ml_dtypes.bfloat16: ("bf16",),
+    np.float32: ("fp32", "f32", "float"),  # "float" is C's, as in Ascend C, and not NumPy's
+    np.float64: ("fp64", "f64", "double"),
+    ml_dtypes.float8_e4m3fn: ("fp8", "fp8_e4m3fn", "fp8_e4m3", "e4m3"),
+    ml_dtypes.float8_e5m2: ("fp8_e5m2", "e5m2"),
+    ml_dtypes.float8_e8m0fnu: ("float8_e8m0", "fp8_e8m0", "e8m0"),
+    ml_dtypes.float4_e2m1fn: ("fp4", "float4_e2m1", "fp4_e2m1", "e2m1"),
+    ml_dtypes.int4: ("i4", "s4", "int4b"),
+    np.int8: ("i8", "s8"),
+    np.int16: ("i16", "s16"),
+    np.int32: ("i32", "s32"),
+    np.int64: ("i64", "s64"),
+    ml_dtypes.uint4: ("u4",),
+    np.uint8: ("u8",),
+    np.uint16: ("u16",),
+    np.uint32: ("u32",),
+    np.uint64: ("u64",),
+}
+_DTYPES = tuple(map(np.dtype, _NICKNAMES))
+_BY_NAME = {
+    name: dtype
+    for dtype, nicknames in zip(_DTYPES, _NICKNAMES.values(), strict=True)
+    for name in (dtype.name, *nicknames)
+}
+
+
+def parse_dtype(dtype: Any, argument: str = "dtype") -> np.dtype:
+    """The dtype meant by a NumPy or JAX dtype, or by a name such as fp16, half or DT_FLOAT16.
+
+    A number in a name always counts bits: "i8" is int8. Errors call the value `argument`.
+    """
+    if isinstance(dtype, str):
+        name = dtype.strip().lower().rpartition(".")[2].removeprefix("dt_").removesuffix("_t")
+    elif isinstance(dtype, type | np.dtype):
+        name = np.dtype(dtype).name
+    else:
+        raise TypeError(f"{argument} must be a dtype or the name of one, got {dtype!r}")
+    if name not in _BY_NAME:
+        known = ", ".join(known.name for known in _DTYPES)
+        raise ValueError(f"{argument} must be one of {known}; got {dtype!r}")
+    return _BY_NAME[name]
+
+
+_BITS = {
+    dtype: (ml_dtypes.iinfo if "int" in dtype.name else ml_dtypes.finfo)(dtype).bits
+    for dtype in _DTYPES
+}
+
+
+def bit_width(dtype: np.dtype) -> int:
+    """Bits that one element takes on the chip, where 4-bit types are packed two to a byte."""
+    return _BITS[dtype]
