@@ -1,0 +1,73 @@
+"""Questions about a tiling that already exists. Each takes the problem options of `plan`."""
+
+from typing import Any
+
+from jaxcube.tiling._buffers import BufferUse, buffers, derive
+from jaxcube.tiling._platform import PlatformInfo
+from jaxcube.tiling._problem import DEFAULT_CHIP, Problem, describe
+from jaxcube.tiling._record import CubeTiling
+from jaxcube.tiling._rules import Violation, out_of_range, refuse, violations
+
+
+def check(
+    tiling: CubeTiling,
+    dtype: Any = "float16",
+    platform: PlatformInfo | str = DEFAULT_CHIP,
+    **options: Any,
+) -> list[Violation]:
+    """Every rule that `tiling` breaks, with its numbers. An empty list means that it is legal.
+
+    `options` describe the problem as for `plan`. Here `shape=(m, n, k)` gives the product's size
+    where it is less than the stored one, and the record decides what is left out: it has a bias
+    if isBias is 1, it may split K, and the caller loops over the shares if it uses one core.
+    With `caller_loops=False`, even a single core's share must cover the result.
+    """
+    return violations(_record(tiling), describe(dtype, platform, **options))
+
+
+def require_legal(
+    tiling: CubeTiling,
+    dtype: Any = "float16",
+    platform: PlatformInfo | str = DEFAULT_CHIP,
+    **options: Any,
+) -> None:
+    """Raise what `check` finds: a BufferOverflowError for an overflow, or else a ValueError."""
+    refuse(check(tiling, dtype, platform, **options), "the tiling is illegal")
+
+
+def buffer_use(
+    tiling: CubeTiling,
+    dtype: Any = "float16",
+    platform: PlatformInfo | str = DEFAULT_CHIP,
+    **options: Any,
+) -> dict[str, BufferUse]:
+    """Bytes needed and available in L1, L0A, L0B and L0C, and in BT and UB where they are used."""
+    use = buffers(tiling, well_formed(tiling, dtype, platform, options))
+    return {
+        buffer: BufferUse(int(needed), available) for buffer, (needed, available) in use.items()
+    }
+
+
+def with_derived_sizes(
+    tiling: CubeTiling,
+    dtype: Any = "float16",
+    platform: PlatformInfo | str = DEFAULT_CHIP,
+    **options: Any,
+) -> CubeTiling:
+    """`tiling` with shareL1Size, shareL0CSize, shareUbSize and transLength worked out afresh."""
+    return derive(tiling, well_formed(tiling, dtype, platform, options))
+
+
+def well_formed(tiling: CubeTiling, dtype: Any, platform: Any, options: dict[str, Any]) -> Problem:
+    """The problem, provided that the record's fields are fit to compute with, legal or not."""
+    refuse(list(out_of_range(_record(tiling))), "the tiling is malformed")
+    return describe(dtype, platform, **options)
+
+
+def _record(tiling: Any) -> CubeTiling:
+    if not isinstance(tiling, CubeTiling):
+        raise TypeError(
+            f"tiling must be a CubeTiling, got {type(tiling).__name__}; "
+            "CubeTiling.from_bytes and CubeTiling.from_dict make one"
+        )
+    return tiling

@@ -1,0 +1,117 @@
+"""Choose a tiling."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from jaxcube.tiling._buffers import derive
+from jaxcube.tiling._integers import ceil_div, integer
+from jaxcube.tiling._platform import PlatformInfo
+from jaxcube.tiling._problem import DEFAULT_CHIP, describe, sizes
+from jaxcube.tiling._record import CubeTiling
+from jaxcube.tiling._request import Request, Size, base_bounds, share_bounds
+from jaxcube.tiling._rules import refuse, violations
+from jaxcube.tiling._search import given_fields, search
+
+
+def plan(
+    m: int,
+    n: int,
+    k: int,
+    dtype: Any = "float16",
+    platform: PlatformInfo | str = DEFAULT_CHIP,
+    cores: int | None = None,
+    *,
+    split_k: bool = False,
+    caller_loops: bool = False,
+    org_shape: Sequence[int] | None = None,
+    base_m: Size = None,
+    base_n: Size = None,
+    base_k: Size = None,
+    single_m: Size = None,
+    single_n: Size = None,
+    single_k: Size = None,
+    iterate_order: int | None = None,
+    double_buffer: bool | Sequence[bool | None] | None = None,
+    **options: Any,
+) -> CubeTiling:
+    """A legal tiling of A[m, k] @ B[k, n], the fastest found under the model of `estimate`.
+
+    `check`, `estimate`, `buffer_use` and `with_derived_sizes` take the same description of the
+    problem. Give them the one that you planned with, since the record does not hold it.
+
+    Args:
+      dtype: of A and B; a dtype or a name such as "fp16".
+      platform: a PlatformInfo or a chip's name.
+      cores: the most cores to use; by default all cube cores. More than that, up to the count of
+        vector cores, means a launch from the vector cores, of which two share a cube.
+      split_k: lets cores share K, and sum by atomic adds into a zeroed result. K stays whole
+        with a bias or a result narrower than the accumulator, which a split would spoil.
+      caller_loops: the kernel loops over the shares, so there may be more of them than cores.
+      transpose_a, transpose_b: A is stored as [k, m]; B is stored as [n, k].
+      bias, bias_dtype: whether there is a bias, and its dtype (by default the accumulator's).
+      out_dtype: of the result; by default the accumulator's, float32 or int32.
+      b_dtype: of B, where it differs from A's: only the 310P has such a pair.
+      per_column_scale: the result is scaled by one 64-bit word for each column.
+      hf32: float32 inputs are rounded to HF32, which the cube multiplies faster.
+      a_format, b_format, out_format: "ND" or "NZ"; also "VECTOR" for A, "ND_ALIGN" for the result.
+      a_in_l1, b_in_l1, out_in_ub: the operand is already in L1 (TSCM); the result stays in UB.
+      template: the kernel's, "MDL" (one transfer for an L1 tile) or "Norm" (one for a block).
+      intrinsics_check: False if the kernel lacks that option, which rows above 65535 need.
+
+    These pin down choices, and belong to `plan` alone:
+      org_shape: the stored (M, N, Ka, Kb), where the product is a part of larger matrices.
+      base_m, base_n, base_k: the base block; each an integer or Bounds.
+      single_m, single_n, single_k: a core's share; each an integer or Bounds.
+      iterate_order: 0 to advance along M first, 1 along N.
+      double_buffer: True or False, or one of True, False and None for each of A, B and C.
+
+    Raises:
+      ValueError: naming the rule, if no legal tiling meets the request. It is a
+        BufferOverflowError if a buffer is too small, an UnsupportedError if the chip lacks a dtype.
+    """
+    extents = sizes("the shape", (m, n, k), ("m", "n", "k"))
+    problem = describe(
+        dtype,
+        platform,
+        cores=cores,
+        split_k=bool(split_k),
+        caller_loops=bool(caller_loops),
+        shape=extents,
+        **options,
+    )
+    stored = (m, n, k, k) if org_shape is None else org_shape
+    bases = base_bounds(problem, (base_m, base_n, base_k))
+    request = Request(
+        problem,
+        extents,
+        sizes("org_shape", stored, ("M", "N", "Ka", "Kb")),
+        share_bounds(problem, extents, (single_m, single_n, single_k), bases),
+        bases,
+        None if iterate_order is None else integer("iterate_order", iterate_order, 0, 1),
+        _double_buffers(double_buffer),
+    )
+    tiling = CubeTiling(**given_fields(request), **(search(request) or _humblest(request)))
+    refuse(violations(tiling, problem), "no legal tiling meets the request")
+    return derive(tiling, problem)
+
+
+def _double_buffers(asked: Any) -> tuple[bool | None, ...]:
+    flags = tuple(asked) if isinstance(asked, Sequence) else (asked,) * 3
+    if len(flags) != 3 or any(flag not in (True, False, None) for flag in flags):
+        raise ValueError(
+            f"double_buffer must be True, False or None, or one each for A, B and C; got {asked!r}"
+        )
+    return tuple(None if flag is None else bool(flag) for flag in flags)
+
+
+def _humblest(request: Request) -> dict[str, int]:
+    """The tiling that asks least of the chip: what it still breaks is why there is no plan."""
+    shares = [int(b.clip(x)) for b, x in zip(request.shares, request.extents, strict=True)]
+    used = min(math.prod(map(ceil_div, request.extents, shares)), request.problem.cores)
+    a, b, c = (2 if double else 1 for double in request.double)
+    fields = {"used_core_num": used, "depth_a1": a, "depth_b1": b}
+    fields |= {"db_l0a": a, "db_l0b": b, "db_l0c": c, "iterate_order": request.order or 0}
+    for axis, share, base in zip("mnk", shares, request.bases, strict=True):
+        fields |= {f"single_core_{axis}": share, f"base_{axis}": base.low}
+    return fields
