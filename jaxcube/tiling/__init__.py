@@ -2,20 +2,45 @@
 
 from jaxcube.tiling._buffers import BufferUse
 from jaxcube.tiling._check import buffer_use, check, require_legal, with_derived_sizes
+from jaxcube.tiling._enums import (
+    CubeFormat,
+    DataType,
+    DequantType,
+    MatrixMadType,
+    MatrixTraverse,
+    SocVersion,
+    TilingPolicy,
+    TPosition,
+)
+from jaxcube.tiling._estimate import Estimate, estimate
 from jaxcube.tiling._plan import plan
 from jaxcube.tiling._platform import PlatformInfo
 from jaxcube.tiling._record import CubeTiling
 from jaxcube.tiling._request import Bounds
 from jaxcube.tiling._rules import Violation
+from jaxcube.tiling._tilers import BatchMatmulTiling, MatmulApiTiling, MultiCoreMatmulTiling
 
 __all__ = [
+    "BatchMatmulTiling",
     "Bounds",
     "BufferUse",
+    "CubeFormat",
     "CubeTiling",
+    "DataType",
+    "DequantType",
+    "Estimate",
+    "MatmulApiTiling",
+    "MatrixMadType",
+    "MatrixTraverse",
+    "MultiCoreMatmulTiling",
     "PlatformInfo",
+    "SocVersion",
+    "TPosition",
+    "TilingPolicy",
     "Violation",
     "buffer_use",
     "check",
+    "estimate",
     "plan",
     "require_legal",
     "with_derived_sizes",
