@@ -1,0 +1,22 @@
+"""Where an op runs: each device accepts or refuses a call, and chooses its schedule."""
+
+from jaxcube.core.errors import BufferOverflowError, UnsupportedError
+from jaxcube.devices._ascend import Ascend
+from jaxcube.devices._base import Device
+from jaxcube.devices._flat_quant_host import FlatQuantPlan
+from jaxcube.devices._registry import backends, default_device, resolve
+from jaxcube.devices._xla import Xla
+from jaxcube.tiling import PlatformInfo
+
+__all__ = [
+    "Ascend",
+    "BufferOverflowError",
+    "Device",
+    "FlatQuantPlan",
+    "PlatformInfo",
+    "UnsupportedError",
+    "Xla",
+    "backends",
+    "default_device",
+    "resolve",
+]

@@ -1,0 +1,155 @@
+"""The model of an Ascend chip."""
+
+import dataclasses
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxcube import tiling
+from jaxcube.core.dtypes import parse_dtype
+from jaxcube.devices import _limits
+from jaxcube.devices._base import Device
+from jaxcube.devices._flat_quant_host import FlatQuantPlan, Host
+from jaxcube.kernels import chip_tokens, clamp, cube, matmul, philox
+from jaxcube.kernels.buffers import Buffers, budget, capacities
+from jaxcube.kernels.flat_quant import Arithmetic
+from jaxcube.kernels.matmul import Columns, Matmul
+from jaxcube.tiling import PlatformInfo
+
+_UB_BLOCK = 32  # bytes; a tile in UB is a whole number of these
+
+
+@dataclasses.dataclass(frozen=True, init=False)
+class Ascend(Device):
+    """A model of one chip: what it would accept and return, computed in its own tiles.
+
+    `platform` is a `PlatformInfo` or the name of a chip. Every tile that a loop holds is charged to
+    the chip's buffers while tracing, and too much raises `BufferOverflowError`.
+    """
+
+    platform: PlatformInfo
+
+    def __init__(self, platform: PlatformInfo | str = "910B2") -> None:
+        chip = platform if isinstance(platform, PlatformInfo) else PlatformInfo.named(platform)
+        object.__setattr__(self, "platform", chip)
+
+    def plan_flat_quant(
+        self, shape: Sequence[int], dtype: Any = "float16", *, mx: bool = False
+    ) -> FlatQuantPlan:
+        """What the host would choose for an `x` of `shape`, `(K, M, N)`. `mx` asks for FP4."""
+        if np.shape(shape) != (3,) or np.asarray(shape).dtype.kind not in "iu" or min(shape) < 0:
+            raise ValueError(f"shape must be three sizes (K, M, N), got {shape!r}")
+        k, m, n = map(int, shape)
+        shapes = ((k, m, n), (m, m), (n, n))
+        x, p1, p2 = (jax.ShapeDtypeStruct(s, parse_dtype(dtype)) for s in shapes)
+        with budget(self.platform) as buffers:
+            if mx:
+                jax.eval_shape(partial(self._flat_quant_mx, buffers, dst_type_max=0), x, p1, p2)
+            else:
+                jax.eval_shape(partial(self._flat_quant, buffers), x, p1, p2, np.float32(1), None)
+        return self._host(x, mx).plan({b: buffers.used(b) for b in capacities(self.platform)})
+
+    def accept_flat_quant(self, x: Array, p1: Array, p2: Array, bits: int) -> Arithmetic:
+        _limits.check_flat_quant(self.platform, x, p1, p2, mx=False)
+        one_row = self._host(x).key == 5
+        return Arithmetic(x.dtype, float16_range=True, divides_by_scale=one_row, bits=bits)
+
+    def accept_flat_quant_mx(self, x: Array, p1: Array, p2: Array | None) -> None:
+        _limits.check_flat_quant(self.platform, x, p1, p2, mx=True)
+
+    def accept_group_list(self, groups: int, total: Any) -> Any:
+        _limits.check_group_list(self.platform, groups)
+        # The kernel takes a total of 0 to mean every token.
+        where = jnp.where if isinstance(total, Array) else np.where
+        return where(total > 0, total, np.iinfo(np.int32).max)
+
+    def accept_matmul(self, call: Matmul, columns: Columns) -> Matmul:
+        chip, shape = self.platform, (call.m, call.n, call.k)
+        # Scales for each row, and results that the cube cannot write, are the vector core's job.
+        on_cube = columns.row_scale is None and (not call.packed_b or call.out_dtype == jnp.float16)
+        options: dict[str, Any] = {
+            "transpose_a": call.transpose_a,
+            "transpose_b": call.transpose_b,
+            "out_dtype": call.out_dtype if on_cube else None,
+            "bias": columns.bias is not None,
+            "bias_dtype": None if columns.bias is None else columns.bias.dtype,
+            "per_column_scale": on_cube and _has_words_per_column(columns),
+            "hf32": call.hf32_bits is not None,
+        }
+        if call.tiling is not None:
+            tiling.require_legal(
+                call.tiling, call.dtype, chip, shape=shape, caller_loops=False, **options
+            )
+        return dataclasses.replace(
+            call,
+            tiling=call.tiling or tiling.plan(*shape, call.dtype, chip, **options),
+            hf32_bits=call.hf32_bits and chip.hf32_mantissa_bits,
+            cuts_scale=columns.row_scale is None,
+        )
+
+    def accept_philox(self, stream: philox.Stream) -> None:
+        _limits.check_philox(self.platform, stream)
+
+    def accept_clamp(self, x: Array, low: Array | None, high: Array | None) -> None:
+        _limits.check_clamp(self.platform, x, low, high)
+
+    def flat_quant(
+        self, x: Array, p1: Array, p2: Array, clip_ratio: Array, active: Array | None
+    ) -> tuple[Array, Array]:
+        with budget(self.platform) as buffers:
+            return self._flat_quant(buffers, x, p1, p2, clip_ratio, active)
+
+    def flat_quant_mx(
+        self, x: Array, p1: Array, p2: Array | None, dst_type_max: float
+    ) -> tuple[Array, Array]:
+        with budget(self.platform) as buffers:
+            return self._flat_quant_mx(buffers, x, p1, p2, dst_type_max)
+
+    def matmul(self, a: Array, b: Array, columns: Columns, call: Matmul) -> Array:
+        call = self.accept_matmul(call, columns)
+        with budget(self.platform) as buffers:
+            sums = cube.sums(a, b, columns.bias, call, buffers)
+        return matmul.write_out(sums, columns, call)
+
+    def philox(self, key: Array, counter: Array, stream: philox.Stream) -> Array:
+        self.accept_philox(stream)
+        with budget(self.platform) as buffers:
+            hold = partial(buffers.hold, "UB", "words", slots=2)
+            return philox.generate(key, counter, stream, self._ub_tile(2, 4), hold)
+
+    def clamp(self, x: Array, low: Array | None, high: Array | None, count: Array | None) -> Array:
+        self.accept_clamp(x, low, high)
+        tensors = 2 + sum(bound is not None and bound.shape == x.shape for bound in (low, high))
+        with budget(self.platform) as buffers:
+            size = self._ub_tile(2 * tensors, x.dtype.itemsize)
+            return clamp.clamp_in_tiles(x, low, high, count, size, buffers)
+
+    def _host(self, x: Any, mx: bool = False) -> Host:
+        tokens, m, n = x.shape
+        return Host(self.platform, tokens, m, n, x.dtype, mx)
+
+    def _flat_quant(
+        self, buffers: Buffers, x: Array, p1: Array, p2: Array, ratio: Array, active: Array | None
+    ) -> tuple[Array, Array]:
+        how, schedule = self.accept_flat_quant(x, p1, p2, 4), self._host(x).schedule()
+        return chip_tokens.flat_quant(x, p1, p2, ratio, active, how, schedule, buffers)
+
+    def _flat_quant_mx(
+        self, buffers: Buffers, x: Array, p1: Array, p2: Array | None, dst_type_max: float
+    ) -> tuple[Array, Array]:
+        self.accept_flat_quant_mx(x, p1, p2)
+        schedule = self._host(x, mx=True).schedule()
+        return chip_tokens.flat_quant_mx(x, p1, p2, dst_type_max, schedule, buffers)
+
+    def _ub_tile(self, slots: int, itemsize: int) -> int:
+        """Elements in each of `slots` equal tiles that fill UB."""
+        return max(self.platform.usable_ub_size // (slots * _UB_BLOCK), 1) * _UB_BLOCK // itemsize
+
+
+def _has_words_per_column(columns: Columns) -> bool:
+    return any(part is not None and part.size > 1 for part in (columns.scale, columns.offset))

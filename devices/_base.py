@@ -1,0 +1,101 @@
+"""What a device is."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from jax import Array, lax
+
+from jaxcube.kernels import clamp, matmul, philox, tokens
+from jaxcube.kernels.flat_quant import Arithmetic
+from jaxcube.kernels.matmul import Columns, Matmul
+
+# Elements in a block. On a CPU its float32 intermediates stay in the last cache and still keep
+# every core busy. On a GPU each block is a chain of launches, so blocks only bound memory.
+_CPU_BLOCK = 2**20
+_GPU_BLOCK = 2**28
+
+
+@dataclass(frozen=True)
+class Device:
+    """Accepts or refuses a call, and chooses its schedule.
+
+    Each op has a method that runs it, by default through the shared kernel, and an `accept_` method
+    that raises `UnsupportedError` or picks the variant of the arithmetic. Both are called while
+    tracing, with arguments that are already validated. Tokens come as `[tokens, M, N]`, and a clip
+    ratio as float32, one or one per token. A device is a static argument of `jit`, so a subclass is
+    a frozen dataclass too.
+    """
+
+    def accept_flat_quant(self, x: Array, p1: Array, p2: Array, bits: int) -> Arithmetic:
+        return Arithmetic(x.dtype, bits=bits)
+
+    def accept_flat_quant_mx(self, x: Array, p1: Array, p2: Array | None) -> None:
+        pass
+
+    def accept_group_list(self, groups: int, total: Any) -> Any:
+        """How many leading tokens to process. `total` is an integer, which may be traced."""
+        return total
+
+    def accept_matmul(self, call: Matmul, columns: Columns) -> Matmul:
+        """`call`, with the device's own choices filled in."""
+        return call
+
+    def accept_philox(self, stream: philox.Stream) -> None:
+        pass
+
+    def accept_clamp(self, x: Array, low: Array | None, high: Array | None) -> None:
+        pass
+
+    def flat_quant(
+        self, x: Array, p1: Array, p2: Array, clip_ratio: Array, active: Array | None
+    ) -> tuple[Array, Array]:
+        """Packed codes, `M*N/2` bytes a token, and scales. `active` marks the tokens to process."""
+        how = self.accept_flat_quant(x, p1, p2, 4)
+        return _in_blocks(x, lambda n: tokens.flat_quant(x, p1, p2, clip_ratio, active, how, n))
+
+    def flat_quant_mx(
+        self, x: Array, p1: Array, p2: Array | None, dst_type_max: float
+    ) -> tuple[Array, Array]:
+        """Packed codes `[tokens, M*N/2]`, and scales as uint8 `[tokens, ceil(M*N/64), 2]`."""
+        self.accept_flat_quant_mx(x, p1, p2)
+        return _in_blocks(x, lambda n: tokens.flat_quant_mx(x, p1, p2, dst_type_max, n))
+
+    def fake_flat_quant(
+        self, x: Array, p1: Array, p2: Array, clip_ratio: Array, bits: int | None
+    ) -> Array:
+        arithmetic = self.accept_flat_quant(x, p1, p2, bits or 4)
+        how = None if bits is None else arithmetic
+        return _in_blocks(x, lambda n: tokens.fake_flat_quant(x, p1, p2, clip_ratio, how, n))
+
+    def matmul(self, a: Array, b: Array, columns: Columns, call: Matmul) -> Array:
+        """The product `[m, n]` of two matrices, stored as `call` describes."""
+        call = self.accept_matmul(call, columns)
+        # A column's codes take about the room of k / 8 float32 elements.
+        sums = _by_platform(
+            call.n * call.packed_b, call.k // 4, lambda n: matmul.sums(a, b, columns.bias, call, n)
+        )
+        return matmul.write_out(sums, columns, call)
+
+    def philox(self, key: Array, counter: Array, stream: philox.Stream) -> Array:
+        """The words `[rows, columns]`, from uint32 `key[2]` and `counter[4]`."""
+        self.accept_philox(stream)
+        size = stream.rows * stream.columns
+        return _by_platform(size, 1, lambda words: philox.generate(key, counter, stream, words))
+
+    def clamp(self, x: Array, low: Array | None, high: Array | None, count: Array | None) -> Array:
+        """The bounds have the dtype and the rank of `x`, or are scalars."""
+        self.accept_clamp(x, low, high)
+        return clamp.clamp(x, low, high, count)
+
+
+def _in_blocks(x: Array, run: Callable[[int], Any]) -> Any:
+    return _by_platform(len(x), x.shape[1] * x.shape[2], run)
+
+
+def _by_platform(rows: int, row_size: int, run: Callable[[int], Any]) -> Any:
+    """`run(rows in a block)`, for whichever platform the call is lowered for."""
+    cpu, gpu = (max(block // max(row_size, 1), 1) for block in (_CPU_BLOCK, _GPU_BLOCK))
+    if rows <= cpu:
+        return run(gpu)
+    return lax.platform_dependent(cpu=lambda: run(cpu), default=lambda: run(gpu))

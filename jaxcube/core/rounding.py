@@ -1,0 +1,82 @@
+"""Float arithmetic that XLA cannot rewrite.
+
+Left alone, XLA drops a cast to 16 bits and back, turns a division into a product with the
+reciprocal, and fuses a product with the next sum. Each of those changes bits.
+"""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike, DTypeLike
+
+FLOAT16_MANTISSA = 10
+FLOAT32_MANTISSA = 23
+
+
+def to_bits(x: Array) -> Array:
+    return lax.bitcast_convert_type(x, jnp.int32)
+
+
+def from_bits(bits: Array) -> Array:
+    return lax.bitcast_convert_type(bits, jnp.float32)
+
+
+def magnitude_bits(x: Array) -> Array:
+    """Integers that order like abs(x), with NaN on top. A float `max` may drop a NaN."""
+    return to_bits(x) & 0x7FFFFFFF
+
+
+def narrow(x: Array, dtype: DTypeLike) -> Array:
+    """`x` in `dtype`, really rounded: the barrier keeps a later widening from undoing the cast."""
+    return lax.optimization_barrier(x.astype(dtype))
+
+
+def round_to(x: Array, dtype: DTypeLike) -> Array:
+    """The values of `dtype` nearest to `x`, as float32."""
+    if dtype == jnp.float32:
+        return x.astype(jnp.float32)
+    if dtype == jnp.bfloat16:
+        return lax.reduce_precision(x.astype(jnp.float32), exponent_bits=8, mantissa_bits=7)
+    # The CPU keeps a trip through float16, and a barrier would cost it a pass over memory.
+    return lax.platform_dependent(
+        x,
+        cpu=lambda x: x.astype(dtype).astype(jnp.float32),
+        default=lambda x: narrow(x, dtype).astype(jnp.float32),
+    )
+
+
+def round_mantissa(x: Array, kept: int) -> Array:
+    """Round float32 to `kept` mantissa bits, ties to even. A NaN may come out as anything."""
+    dropped = FLOAT32_MANTISSA - kept
+    bits = to_bits(x)
+    return from_bits((bits + ((bits >> dropped) & 1) + ((1 << dropped - 1) - 1)) & -(1 << dropped))
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(1, 2))
+def keep_mantissa(x: Array, kept: int, truncate: bool = False) -> Array:
+    """Float32 with `kept` mantissa bits, rounded or cut. Gradients pass straight through."""
+    if truncate:
+        return from_bits(to_bits(x) & -(1 << FLOAT32_MANTISSA - kept))
+    return lax.reduce_precision(x, exponent_bits=8, mantissa_bits=kept)
+
+
+keep_mantissa.defjvp(lambda kept, truncate, xs, dxs: (keep_mantissa(*xs, kept, truncate), *dxs))
+
+
+def divide(a: ArrayLike, b: ArrayLike) -> Array:
+    """The correctly rounded float32 quotient.
+
+    A quotient of two float32 values lies at least 2^-49 from a tie, so the two float64 roundings
+    cannot move it across one. A plain float64 division would be narrowed back to float32.
+    """
+    with jax.enable_x64(True):
+        wide = jnp.asarray(a, jnp.float64) * (1 / jnp.asarray(b, jnp.float64))
+        return lax.reduce_precision(wide, 8, FLOAT32_MANTISSA).astype(jnp.float32)
+
+
+def multiply(a: Array, b: Array) -> Array:
+    """The float32 product, rounded on its own: the select hides it from a sum that follows."""
+    product = a * b
+    return jnp.where(jnp.isnan(product), jnp.nan, product)

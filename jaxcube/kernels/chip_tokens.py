@@ -1,0 +1,132 @@
+"""FlatQuant as the chip runs it: core by core, a few tokens at a time, through its buffers."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import DTypeLike
+
+from jaxcube.core.formats import FRACTAL
+from jaxcube.core.packing import pad_to_multiple
+from jaxcube.kernels import flat_quant as token
+from jaxcube.kernels import mx
+from jaxcube.kernels.buffers import Buffers
+from jaxcube.kernels.cube import Blocks, core_product
+from jaxcube.kernels.product import product
+from jaxcube.kernels.schedule import Index, block_filler, map_blocks, repeat
+from jaxcube.kernels.tokens import per_token
+
+_VECTOR_ELEMENTS = 16384  # that a vector core takes at a time
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """Who takes which tokens, and in what tiles."""
+
+    cores: int
+    group: int  # tokens in one step
+    # For a core and the number of tokens to process: its steps, and the first token of a step.
+    share: Callable[[Index, Index], tuple[Index, Callable[[Index], Index]]]
+    right: Blocks
+    left: Blocks | None  # None where the vector core applies a 1 x 1 factor
+    l1_slots: int  # of x and U beside the factors; 0 where the products bring their own tiles
+
+
+def flat_quant(
+    x: Array,
+    p1: Array,
+    p2: Array,
+    clip_ratio: Array,
+    active: Array | None,
+    how: token.Arithmetic,
+    schedule: Schedule,
+    buffers: Buffers,
+) -> tuple[Array, Array]:
+    m, n = x.shape[1:]
+    rows = FRACTAL * (_VECTOR_ELEMENTS // FRACTAL // (n + -n % FRACTAL))
+    together = min(schedule.group, len(x), rows) if schedule.left is None else 1
+
+    def one_token(y: Array, own_ratio: Array | None, active: Array | None) -> tuple[Array, Array]:
+        def codes(y: Array) -> Array:
+            _hold_in_ub(buffers, y, together)
+            return token.packed_codes(y, factor, how)
+
+        # A token that is taller than UB takes is read twice: for its maximum, then for its codes.
+        largest = map_blocks(jax.vmap(lambda row: token.largest_magnitude(row[None])), y, rows)
+        ratio = clip_ratio if own_ratio is None else own_ratio
+        scaling = token.token_scaling(token.largest_magnitude(largest[None]), ratio, how)
+        scale, factor = token.skip_unless(active, *scaling)
+        return map_blocks(codes, y, rows), buffers.hold("UB", "scale", scale, slots=together)
+
+    def one_step(tokens: tuple[Any, ...]) -> tuple[Array, Array]:
+        y = _transform(tokens[0], p1, p2, schedule, buffers)
+        return map_blocks(lambda some: jax.vmap(one_token)(*some), (y, *tokens[1:]), together)
+
+    count = len(x) if active is None else active.sum(dtype=jnp.int32)
+    return _over_cores(one_step, (x, per_token(clip_ratio), active), count, schedule)
+
+
+def flat_quant_mx(
+    x: Array, p1: Array, p2: Array | None, dst_type_max: float, schedule: Schedule, buffers: Buffers
+) -> tuple[Array, Array]:
+    pair = 2 * mx.BLOCK
+
+    def some_blocks(y: Array) -> tuple[Array, Array]:
+        _hold_in_ub(buffers, y, 1)
+        values, scales = mx.quantize(y, x.dtype, dst_type_max)
+        return values.reshape(len(y), mx.BLOCK), buffers.hold("UB", "scale", scales)
+
+    def one_token(y: Array) -> tuple[Array, Array]:
+        pairs = pad_to_multiple(y.reshape(-1), pair).reshape(-1, pair)
+        values, scales = map_blocks(some_blocks, pairs, _VECTOR_ELEMENTS // pair)
+        return values.reshape(-1)[: y.size // 2], scales
+
+    def one_step(x: Array) -> tuple[Array, Array]:
+        return map_blocks(jax.vmap(one_token), _transform(x, p1, p2, schedule, buffers), 1)
+
+    return _over_cores(one_step, x, len(x), schedule)
+
+
+def _over_cores(one_step: Callable[[Any], Any], tokens: Any, count: Index, s: Schedule) -> Any:
+    fill, blank = block_filler(one_step, tokens, s.group)
+
+    def one_core(core: Array, results: Any) -> Any:
+        steps, first_token = s.share(core, count)
+        return repeat(steps, lambda step, results: fill(first_token(step), results), results)
+
+    return repeat(s.cores, one_core, blank)
+
+
+def _transform(x: Array, p1: Array, p2: Array | None, s: Schedule, buffers: Buffers) -> Array:
+    """Tokens are stacked for the right product, and set side by side for the left one."""
+    tokens, m, n = x.shape
+
+    def resident(role: str, a: Array, axes: tuple[int, ...], slots: int) -> Array:
+        for axis in axes:
+            a = pad_to_multiple(a, FRACTAL, axis)
+        return buffers.hold("L1", role, a, x.dtype, slots if s.l1_slots else 0)
+
+    def right(tiles: Array, p2: Array, dtype: DTypeLike) -> Array:
+        stack = tiles.reshape(-1, tiles.shape[-1])
+        u = core_product(stack, resident("p2", p2, (0, 1), 1), dtype, s.right, buffers)
+        return resident("U", u.reshape(tiles.shape), (), s.l1_slots)
+
+    def left(p1: Array, u: Array, dtype: DTypeLike) -> Array:
+        if s.left is None:
+            return product(p1, u, dtype)
+        beside = u.transpose(1, 0, 2).reshape(u.shape[1], -1)
+        y = core_product(resident("p1", p1, (0, 1), 1), beside, dtype, s.left, buffers)
+        return y.reshape(len(y), tokens, -1).transpose(1, 0, 2)
+
+    tiles = resident("x", x, (2,) if s.left is None else (1, 2), s.l1_slots)
+    return token.transform(tiles, p1, p2, x.dtype, right, left)[:, :m, :n]
+
+
+def _hold_in_ub(buffers: Buffers, y: Array, tokens: int) -> None:
+    """A piece of Y in each form that it takes. Those that come in and go out are double buffers."""
+    forms = {"Y": (jnp.float16, 2), "product": (jnp.float32, 1), "Z": (jnp.float16, 1)}
+    for role, (dtype, slots) in (forms | {"codes": (jnp.int4, 2)}).items():
+        buffers.hold("UB", role, y, dtype, slots * tokens)

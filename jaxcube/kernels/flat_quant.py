@@ -1,0 +1,142 @@
+"""FlatQuant's arithmetic for one token: the Kronecker transform, a scale, and integer codes."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import DTypeLike
+
+from jaxcube.core.packing import join_nibbles
+from jaxcube.core.rounding import (
+    FLOAT16_MANTISSA,
+    divide,
+    from_bits,
+    magnitude_bits,
+    round_mantissa,
+    round_to,
+    to_bits,
+)
+from jaxcube.kernels.product import product
+
+Product = Callable[[Array, Array, DTypeLike], Array]
+
+# Adding this leaves a small float, rounded to the nearest even integer, in the low bits.
+_ROUNDER = 1.5 * 2**23
+
+
+@dataclass(frozen=True)
+class Arithmetic:
+    """The variant of the formulas that a device uses, and the width of the codes."""
+
+    dtype: DTypeLike
+    float16_range: bool = False  # Y overflows and underflows as float16 does
+    divides_by_scale: bool = False  # the chip's kernel for tokens of one row
+    bits: int = 4
+
+    @property
+    def top(self) -> int:
+        """The largest code."""
+        return 2 ** (self.bits - 1) - 1
+
+    def round_y(self, y: Array) -> Array:
+        return round_to(y, jnp.float16) if self.float16_range else self.round_z(y)
+
+    def round_z(self, z: Array) -> Array:
+        # Where float16's range would act on Z, the code is 0 or clamped anyway.
+        return z if self.dtype == jnp.float32 else round_mantissa(z, FLOAT16_MANTISSA)
+
+
+def transform(
+    x: Array,
+    p1: Array,
+    p2: Array | None,
+    dtype: DTypeLike,
+    right: Product = product,
+    left: Product = product,
+) -> Array:
+    """`p1 @ (x @ p2)` in float32, with the inner product rounded to `dtype`."""
+    return left(p1, x if p2 is None else right(x, p2, dtype), dtype)
+
+
+def largest_magnitude(y: Array) -> Array:
+    """max(abs(y)), or NaN if `y` holds one."""
+    # Folding the rows by hand fuses with `abs`; XLA's own reduction would store abs(y) first.
+    height = -(-len(y) // 8)
+    folds = [y[min(row, len(y) - height) :][:height] for row in range(0, len(y), height)]
+    return from_bits(functools.reduce(jnp.maximum, map(magnitude_bits, folds)).max(0).max())
+
+
+def token_scaling(largest: Array, clip_ratio: Array, how: Arithmetic) -> tuple[Array, Array]:
+    """A token's scale, and the factor that `codes` applies: 0 where every code is 0."""
+    largest = jnp.where(jnp.isnan(largest), largest, how.round_y(largest))
+    clip_ratio = jnp.where(clip_ratio > 0, clip_ratio, jnp.nan)
+    if how.divides_by_scale:
+        scale = factor = largest * divide(clip_ratio, how.top)
+    else:
+        scale = divide(largest * clip_ratio, how.top)
+        factor = divide(divide(how.top, clip_ratio), largest)
+    return scale, jnp.where(jnp.isfinite(factor), factor, 0)
+
+
+def normalised(y: Array, factor: Array, how: Arithmetic) -> Array:
+    """`y` in units of the scale."""
+    y = how.round_y(y)
+    return how.round_z(divide(y, factor) if how.divides_by_scale else y * factor)
+
+
+def packed_codes(y: Array, factor: Array, how: Arithmetic) -> Array:
+    """The int4 codes of `y`, packed along its rows, or across them if they are odd."""
+
+    def codes(y: Array) -> Array:
+        return to_bits(lax.clamp(-8.0, normalised(y, factor, how), 7.0) + _ROUNDER)
+
+    if y.shape[-1] % 2:
+        y = y.reshape(1, -1)
+    return jnp.where(factor > 0, join_nibbles(codes(y[:, 0::2]), codes(y[:, 1::2])), 0)
+
+
+def skip_unless(active: Array | None, scale: Array, factor: Array) -> tuple[Array, Array]:
+    """A token past the group total gets scale 0 and codes 0, whatever it holds."""
+    if active is None:
+        return scale, factor
+    return jnp.where(active, scale, 0), jnp.where(active, factor, 0)
+
+
+def quantize(
+    y: Array, clip_ratio: Array, active: Array | None, how: Arithmetic
+) -> tuple[Array, Array]:
+    """The packed codes and the scale of one transformed token."""
+    scale, factor = skip_unless(active, *token_scaling(largest_magnitude(y), clip_ratio, how))
+    return packed_codes(y, factor, how), scale
+
+
+def _levels(y: Array, clip_ratio: Array, how: Arithmetic) -> tuple[Array, Array, Array, Array]:
+    largest = largest_magnitude(y)
+    scale, factor = token_scaling(largest, clip_ratio, how)
+    z = jnp.where(factor > 0, normalised(y, factor, how), 0)
+    codes = jnp.clip(jnp.round(z), -how.top - 1, how.top)
+    return largest, scale, z, jnp.where(codes == 0, 0, codes)  # integers have no -0
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
+def fake_quantize(y: Array, clip_ratio: Array, how: Arithmetic) -> Array:
+    """Codes times scale. Only the rounding is straight-through: the scale has its gradient."""
+    _, scale, _, codes = _levels(y, clip_ratio, how)
+    return codes * scale
+
+
+@fake_quantize.defjvp
+def _fake_quantize_jvp(
+    how: Arithmetic, primals: tuple[Array, Array], tangents: tuple[Array, Array]
+) -> tuple[Array, Array]:
+    (y, clip_ratio), (dy, dclip) = primals, tangents
+    largest, scale, z, codes = _levels(*lax.stop_gradient(primals), how)
+    inside = jnp.round(z) == codes
+    peaks = jnp.where(jnp.abs(y) == largest, jnp.sign(y), 0)
+    dlargest = (peaks * dy).sum() / jnp.maximum(jnp.abs(peaks).sum(), 1)
+    dscale = dlargest * (clip_ratio / how.top) + dclip * (largest / how.top)
+    tangent = jnp.where(inside, dy, 0) + dscale * (codes - jnp.where(inside, z, 0))
+    return fake_quantize(y, clip_ratio, how), tangent

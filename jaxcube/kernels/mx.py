@@ -1,0 +1,45 @@
+"""Microscaled FP4: E2M1 codes that share a power of two, in E8M0, in blocks of 32."""
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import DTypeLike
+
+from jaxcube.core.packing import decode_fp4, encode_fp4, pack, pad_to_multiple
+from jaxcube.core.rounding import from_bits, magnitude_bits, round_to, to_bits
+
+BLOCK = 32
+_NAN_EXPONENT = 255
+# With these values of dst_type_max, a significand above 1.5 or 1.75 raises the exponent.
+_CARRIES = {0: 0, 6: 0x3FFFFF, 7: 0x1FFFFF}
+
+
+def quantize(y: Array, dtype: DTypeLike, dst_type_max: float) -> tuple[Array, Array]:
+    """Packed codes `[size / 2]` and scale bytes `[ceil(size / 64), 2]` of one transformed token."""
+    y = y if dtype == jnp.float32 else round_to(y, jnp.bfloat16)
+    blocks = pad_to_multiple(y.reshape(-1), 2 * BLOCK).reshape(-1, BLOCK)
+    largest = magnitude_bits(blocks).max(axis=1, keepdims=True)
+    finite = largest >> 23 < _NAN_EXPONENT
+    exponent = _shared_exponent(largest, dst_type_max)
+    multiplier = jnp.where(largest >> 23 > 0, from_bits((254 - exponent) << 23), 0)
+    codes = jnp.where(finite, encode_fp4(blocks * multiplier), 0)
+    scales = jnp.where(finite, exponent, _NAN_EXPONENT).astype(jnp.uint8)
+    return pack(codes).reshape(-1)[: y.size // 2], scales.reshape(-1, 2)
+
+
+def dequantize(codes: Array, scales: Array) -> Array:
+    """Float32 from unpacked codes `[..., size]` and their E8M0 scales."""
+    exponent = lax.bitcast_convert_type(scales, jnp.uint8).astype(jnp.int32)[..., None]
+    padded = pad_to_multiple(codes, 2 * BLOCK)
+    values = decode_fp4(padded).reshape(*scales.shape, BLOCK)
+    # 2^-127 is subnormal in float32, so the values take the last halving.
+    values = jnp.where(exponent == 0, values * 0.5, values)
+    power = jnp.where(exponent == _NAN_EXPONENT, jnp.nan, from_bits(jnp.maximum(exponent, 1) << 23))
+    return (values * power).reshape(padded.shape)[..., : codes.shape[-1]]
+
+
+def _shared_exponent(largest: Array, dst_type_max: float) -> Array:
+    if dst_type_max in _CARRIES:
+        return jnp.maximum((largest + _CARRIES[int(dst_type_max)]) >> 23, 2) - 2
+    scale = to_bits(from_bits(largest) * (np.float32(1) / np.float32(dst_type_max)))
+    return jnp.where(scale >> 23 > 0, (scale + 0x7FFFFF) >> 23, 0)

@@ -1,0 +1,103 @@
+"""The Philox4x32 stream of Salmon et al., "Parallel Random Numbers: As Easy as 1, 2, 3"."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import DTypeLike
+
+from jaxcube.kernels.schedule import repeat
+
+_MULTIPLIERS = np.uint32([0xD2511F53, 0xCD9E8D57])
+_KEY_STEPS = np.uint32([0x9E3779B9, 0xBB67AE85])
+
+
+@dataclass(frozen=True)
+class Stream:
+    """Which words to make: `rows` runs of `columns`, which start `stride` words apart."""
+
+    rows: int
+    columns: int
+    stride: int
+    rounds: int
+    dtype: DTypeLike
+
+
+def generate(
+    key: Array,
+    counter: Array,
+    stream: Stream,
+    tile_words: int,
+    hold: Callable[[Array], Array] = lambda tile: tile,
+) -> Array:
+    """The words `[rows, columns]`, made in tiles of about `tile_words` that pass through `hold`."""
+    rows, columns = stream.rows, stream.columns
+    width = min(columns, tile_words // 8 * 8)
+    height = min(rows, tile_words // max(width, 1))
+    if (height, width) == (rows, columns):
+        return hold(_tile(key, counter, stream, jnp.uint32(0), jnp.uint32(0), rows, columns))
+
+    def fill_rows(i: Array, words: Array) -> Array:
+        row = jnp.minimum(i.astype(jnp.uint32) * np.uint32(height), np.uint32(rows - height))
+
+        def fill(words: Array, column: Array, size: int) -> Array:
+            tile = hold(_tile(key, counter, stream, row, column, height, size))
+            return lax.dynamic_update_slice(words, tile, (row, column))
+
+        whole, rest = divmod(columns, width)
+        words = repeat(whole, lambda j, w: fill(w, j.astype(jnp.uint32) * width, width), words)
+        return fill(words, jnp.uint32(columns - rest), rest) if rest else words
+
+    blank = jnp.zeros_like(key[0] ^ counter[0], stream.dtype, shape=(rows, columns))
+    return repeat(-(-rows // height), fill_rows, blank)
+
+
+def _tile(
+    key: Array, counter: Array, stream: Stream, row: Array, column: Array, height: int, width: int
+) -> Array:
+    """`height` by `width` words from (`row`, `column`) on; `column` is a multiple of 4."""
+    # One element for each word, with the word chosen by a select: LLVM then shares the rounds
+    # among a block's four. Stacking them is ten times slower, and so is an odd number of blocks.
+    shape = (height, -(-width // 8) * 2, 4)
+    rows, blocks, words = (lax.broadcasted_iota(jnp.uint32, shape, axis) for axis in range(3))
+    blocks += column >> 2
+    if stream.rows == 1:
+        offset = [blocks]
+    else:
+        rows, stride = rows + row, jnp.full(shape, stream.stride, jnp.uint32)
+        low, high = rows * stride, lax.mulhi(rows, stride)
+        if stream.stride % 4:
+            words += low & 3
+            blocks, words = blocks + (words >> 2), words & 3
+        offset = _add([(low >> 2) | (high << 30), high >> 2], [blocks])
+    c0, c1, c2, c3 = _block(key, _add(list(counter), offset), stream.rounds)
+    chosen = jnp.where(words < 2, jnp.where(words == 0, c0, c1), jnp.where(words == 2, c2, c3))
+    tile = lax.optimization_barrier(_as_dtype(chosen, stream.dtype))
+    return tile.reshape(height, shape[1] * 4)[:, :width]
+
+
+def _add(number: list[Array], addend: list[Array]) -> list[Array]:
+    """The sum of two numbers of uint32 words, lowest first. It wraps at the length of the first."""
+    total, carry = [], jnp.uint32(0)
+    for index, word in enumerate(number):
+        partial = word + addend[index] if index < len(addend) else word
+        total.append(partial + carry)
+        carry = ((partial < word) | (total[-1] < partial)).astype(jnp.uint32)
+    return total
+
+
+def _block(key: Array, counter: list[Array], rounds: int) -> tuple[Array, Array, Array, Array]:
+    (k0, k1), (c0, c1, c2, c3) = key, counter
+    m0, m1 = (jnp.full(c0.shape, multiplier) for multiplier in _MULTIPLIERS)
+    for _ in range(rounds):
+        c0, c1, c2, c3 = lax.mulhi(c2, m1) ^ c1 ^ k0, c2 * m1, lax.mulhi(c0, m0) ^ c3 ^ k1, c0 * m0
+        k0, k1 = k0 + _KEY_STEPS[0], k1 + _KEY_STEPS[1]
+    return c0, c1, c2, c3
+
+
+def _as_dtype(words: Array, dtype: DTypeLike) -> Array:
+    if dtype == jnp.float32:
+        return (words & 0x7FFFFF).astype(jnp.int32).astype(jnp.float32) * 2.0**-23
+    return lax.bitcast_convert_type(words, dtype)

@@ -1,0 +1,46 @@
+"""The cube's matrix product: operands of one type, summed in float32 or int32."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import DTypeLike
+
+from jaxcube.core.rounding import narrow, round_to
+
+
+def product(a: Array, b: Array, dtype: DTypeLike) -> Array:
+    """`a @ b` once both are rounded to `dtype`. Gradients pass straight through that rounding."""
+    if jnp.issubdtype(dtype, jnp.integer):
+        return jnp.matmul(a.astype(jnp.int8), b.astype(jnp.int8), preferred_element_type=jnp.int32)
+    return _float_product(a, b, jnp.dtype(dtype))
+
+
+def _matmul(a: Array, b: Array) -> Array:
+    # Anything less than the highest precision lets a GPU cut float32 to TF32.
+    precision = "highest" if a.dtype == jnp.float32 else "default"
+    return jnp.matmul(a, b, precision=precision, preferred_element_type=jnp.float32)
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(2,))
+def _float_product(a: Array, b: Array, dtype: DTypeLike) -> Array:
+    def in_float32(a: Array, b: Array) -> Array:
+        return _matmul(round_to(a, dtype), round_to(b, dtype))
+
+    def on_tensor_cores(a: Array, b: Array) -> Array:
+        return _matmul(narrow(a, dtype), narrow(b, dtype))
+
+    if dtype == jnp.float32:
+        return in_float32(a, b)
+    return lax.platform_dependent(a, b, cpu=in_float32, default=on_tensor_cores)
+
+
+@_float_product.defjvp
+def _float_product_jvp(
+    dtype: DTypeLike, operands: tuple[Array, Array], tangents: tuple[Array, Array]
+) -> tuple[Array, Array]:
+    # Tangents stay in float32, since sums of them over many tokens overflow float16.
+    a, b = (round_to(operand, dtype) for operand in operands)
+    da, db = (tangent.astype(jnp.float32) for tangent in tangents)
+    return _float_product(*operands, dtype), _matmul(da, b) + _matmul(a, db)

@@ -1,0 +1,94 @@
+"""Loops that walk an array a block of rows at a time.
+
+`rows` is a pytree of arrays that share their first axis, and `compute` maps a block of such rows to
+as many rows of results. A block that would pass the end is moved back to overlap the one before,
+so no input is padded or copied.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import chex
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+Rows = chex.ArrayTree
+Index = int | Array
+
+# Sharded rows stay where they are if the number of shards divides the number of lanes.
+_MAX_LANES = 16
+
+
+def repeat(count: Index, step: Callable[[Any, Any], Any], state: Any) -> Any:
+    """`lax.fori_loop` with an int32 counter, and no loop where one step is all."""
+    if isinstance(count, int) and count == 1:
+        return step(jnp.int32(0), state)
+    with jax.enable_x64(False):
+        return lax.fori_loop(0, count, step, state)
+
+
+def map_blocks(compute: Callable[[Any], Any], rows: Rows, block: int) -> Any:
+    """`compute(rows)`, worked out about `block` rows at a time.
+
+    The rows are viewed as equal lanes, and each block takes a slice of every lane. Slicing a
+    sharded axis would gather the whole array; this slices inside each shard.
+    """
+    count = row_count(rows)
+    if count <= block:
+        return compute(rows)
+    lanes = math.gcd(count, _MAX_LANES, 1 << block.bit_length() - 1)
+    length = count // lanes
+    steps = -(-length // (block // lanes))
+    height = -(-length // steps)
+
+    def merge(a: Array) -> Array:
+        return a.reshape(a.shape[0] * a.shape[1], *a.shape[2:])
+
+    def split(a: Array) -> Array:
+        return a.reshape(lanes, a.shape[0] // lanes, *a.shape[1:])
+
+    def compute_lanes(slices: Rows) -> Any:
+        return jax.tree.map(split, compute(jax.tree.map(merge, slices)))
+
+    step, blank = block_filler(compute_lanes, jax.tree.map(split, rows), height, 1, 1)
+    return jax.tree.map(merge, repeat(steps, lambda i, done: step(i * height, done), blank))
+
+
+def block_filler(
+    compute: Callable[[Any], Any], rows: Rows, block: int, axis: int = 0, result_axis: int = 0
+) -> tuple[Callable[[Index, Any], Any], Any]:
+    """A function `fill(start, results)` that fills in one block, and all-zero results to begin."""
+    count = jax.tree.leaves(rows)[0].shape[axis]
+    block = min(block, count)
+    compute = jax.jit(compute)  # traced once, though called twice
+
+    def compute_at(start: Index) -> Any:
+        return compute(jax.tree.map(lambda a: _slice(a, start, block, axis), rows))
+
+    def fill(start: Index, results: Any) -> Any:
+        def store(whole: Array, part: Array) -> Array:
+            return lax.dynamic_update_slice_in_dim(whole, part, start, result_axis)
+
+        return jax.tree.map(store, results, compute_at(start))
+
+    def blank(part: Array) -> Array:
+        # Only the type of `part` is used, which under shard_map says where it varies.
+        shape = [count if i == result_axis else extent for i, extent in enumerate(part.shape)]
+        return jnp.zeros_like(part, shape=shape)
+
+    return fill, jax.tree.map(blank, compute_at(jnp.int32(0)))
+
+
+def row_count(rows: Rows) -> int:
+    return len(jax.tree.leaves(rows)[0])
+
+
+def _slice(a: Array, start: Index, size: int, axis: int) -> Array:
+    if a.dtype != jnp.bfloat16:
+        return lax.dynamic_slice_in_dim(a, start, size, axis)
+    # The CPU would widen the whole of a bfloat16 array ahead of the loop, so slice its bits.
+    a, start = lax.optimization_barrier((a, start))
+    bits = lax.dynamic_slice_in_dim(lax.bitcast_convert_type(a, jnp.uint16), start, size, axis)
+    return lax.bitcast_convert_type(bits, jnp.bfloat16)

@@ -1,0 +1,51 @@
+"""Checks that several ops make of their arguments."""
+
+import operator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+FLOATS = tuple(map(np.dtype, (jnp.float16, jnp.bfloat16, jnp.float32)))
+PACKED = tuple(map(np.dtype, (jnp.uint8, jnp.int8, jnp.int32, jnp.uint32)))
+
+
+def is_traced(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return any(map(is_traced, value))
+    return isinstance(value, jax.core.Tracer)
+
+
+def as_array(name: str, value: Any) -> Any:
+    """A JAX or NumPy array as it is, and a number or a list as an array."""
+    if isinstance(value, Array | np.ndarray):
+        return value
+    array = jnp.asarray(value) if is_traced(value) else np.asarray(value)
+    if array.dtype.kind in "OSU":
+        raise TypeError(f"{name} must be an array of numbers, got {type(value).__name__}")
+    return array
+
+
+def with_dtype(name: str, array: Array, accepted: tuple[np.dtype, ...]) -> Array:
+    """`array`, if its dtype is accepted. Float64 counts as float32, as it does with x64 off."""
+    if array.dtype == jnp.float64:
+        array = array.astype(jnp.float32)
+    if array.dtype not in accepted:
+        raise TypeError(f"{name} must be {one_of(accepted)}, got {array.dtype}")
+    return array
+
+
+def one_of(choices: Any) -> str:
+    *others, last = map(str, choices)
+    return f"{', '.join(others)} or {last}" if others else last
+
+
+def integer(name: str, value: Any, low: int, high: int) -> int:
+    """`value`, which is known at call time, as a Python int from `low` to `high`."""
+    if isinstance(value, bool) or is_traced(value) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer known at call time, got {value!r}")
+    if not low <= operator.index(value) <= high:
+        raise ValueError(f"{name} must be from {low} to {high}, got {value}")
+    return operator.index(value)

@@ -1,0 +1,124 @@
+"""Clamp, with the chip's treatment of NaN, signed zeros and subnormals."""
+
+import math
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxcube.devices import Device, resolve
+from jaxcube.kernels.clamp import before
+from jaxcube.ops._arguments import FLOATS, as_array, integer, is_traced, one_of
+
+_DTYPES = (
+    *(np.dtype(f"{k}{size}") for size in (1, 2, 4, 8) for k in "iu"),
+    *FLOATS,
+    np.dtype("f8"),
+)
+
+
+def clamp(
+    x: ArrayLike,
+    min: ArrayLike | None = None,
+    max: ArrayLike | None = None,
+    *,
+    count: ArrayLike | None = None,
+    device: Device | str | None = None,
+) -> Array:
+    """`minimum(maximum(x, min), max)`, so `max` wins where the bounds cross.
+
+    The result has the bits of `x` or of a bound: NaN in either passes through, -0 is below +0, and
+    subnormals are kept. The gradient is that of `jnp.clip`.
+
+    Args:
+        x: integers of 8 to 64 bits, or floats. 64-bit types need JAX's x64 mode.
+        min: a number, or an array in the dtype of `x` that broadcasts to it; None for no bound. A
+            traced Python integer outside the range of that dtype is cut to it.
+        max: likewise.
+        count: elements from this one on, in row-major order, are zero. A traced count is cut to
+            the size of `x`.
+        device: a device or its name.
+
+    >>> clamp(np.float32([-0.0, np.nan, 7]), 0, 1).tolist()
+    [0.0, nan, 1.0]
+    """
+    array = as_array("x", x) if isinstance(x, Array | np.ndarray | np.generic) else jnp.asarray(x)
+    if array.dtype not in _DTYPES:
+        raise TypeError(f"x must be {one_of(_DTYPES)}, got {array.dtype}")
+    if array.dtype.itemsize == 8 and not jax.enable_x64.value:
+        raise TypeError(
+            f"x is {array.dtype}, which JAX would cut to 32 bits: cast it, or use jax.enable_x64()"
+        )
+    if count is not None:
+        count = _checked_count(count, array.size)
+    low, high = _bound("min", min, array.dtype), _bound("max", max, array.dtype)
+    return _clamp(array, low, high, count, resolve(device))
+
+
+def _checked_count(count: Any, size: int) -> Any:
+    if size >= 2**32:
+        raise ValueError(f"count needs an x of fewer than 2**32 elements, got {size}")
+    if not is_traced(count):
+        return np.uint32(integer("count", count, 0, size))
+    if count.shape or not jnp.issubdtype(count.dtype, jnp.integer):
+        raise TypeError(f"count must be one integer, got {count.dtype} of shape {count.shape}")
+    return jnp.clip(count, 0, min(size, jnp.iinfo(count.dtype).max)).astype(jnp.uint32)
+
+
+def _bound(name: str, bound: Any, dtype: np.dtype) -> Any:
+    if bound is None or getattr(bound, "dtype", None) == dtype:
+        return bound
+    whole = jnp.issubdtype(dtype, jnp.integer)
+    if is_traced(bound) and getattr(bound, "weak_type", False):
+        if not whole:
+            return bound.astype(dtype)
+        if jnp.issubdtype(bound.dtype, jnp.integer):
+            own, wanted = jnp.iinfo(bound.dtype), jnp.iinfo(dtype)
+            return jnp.clip(bound, max(own.min, wanted.min), min(own.max, wanted.max)).astype(dtype)
+    array = as_array(name, bound)
+    if is_traced(array) or (array.ndim and array is bound):
+        raise TypeError(f"{name} must be a number or have x's dtype, {dtype}; got {array.dtype}")
+    with np.errstate(over="ignore", invalid="ignore"):
+        cast = np.asarray(array).astype(dtype)
+    if whole and cast.tolist() != array.tolist():
+        limits = np.iinfo(dtype)
+        raise ValueError(
+            f"{name} must be a whole number from {limits.min} to {limits.max} for x of {dtype}, "
+            f"got {bound}"
+        )
+    return cast
+
+
+@partial(jax.jit, static_argnums=4)
+def _clamp(
+    x: Array, low: Array | None, high: Array | None, count: Array | None, device: Device
+) -> Array:
+    return _run(device, x, _fitted("min", low, x), _fitted("max", high, x), count)
+
+
+def _fitted(name: str, bound: Array | None, x: Array) -> Array | None:
+    if bound is None or math.prod(bound.shape) == 1:
+        return None if bound is None else bound.reshape(())
+    shape = (1,) * (x.ndim - bound.ndim) + bound.shape
+    if len(shape) > x.ndim or any(b not in (1, a) for a, b in zip(x.shape, shape, strict=True)):
+        raise ValueError(f"{name} must broadcast to x's shape {x.shape}, got shape {bound.shape}")
+    return bound.reshape(shape)
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _run(
+    device: Device, x: Array, low: Array | None, high: Array | None, count: Array | None
+) -> Array:
+    return device.clamp(x, low, high, count)
+
+
+@_run.defjvp
+def _run_jvp(device: Device, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    _, tangent = jax.jvp(jnp.clip, primals[:3], tangents[:3])
+    if (count := primals[3]) is not None:
+        tangent = jnp.where(before(count, tangent.shape), tangent, 0)
+    return _run(device, *primals), tangent

@@ -1,0 +1,167 @@
+"""Into and out of the layouts that a cube kernel reads and writes."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxcube.core import packing
+from jaxcube.core.dtypes import bit_width
+from jaxcube.core.formats import FRACTAL, ORDERS, Fractals
+from jaxcube.devices import Device, resolve
+from jaxcube.ops._arguments import PACKED, as_array, integer, one_of, with_dtype
+
+Role = Literal["input", "result"] | None
+
+_FORMATS = ("ND", "ND_ALIGN", "VECTOR", *ORDERS)
+# The axes of [B, N, G, S, D] in the order that each batch layout stores them.
+_BATCH_LAYOUTS = {"BSNGD": (0, 3, 1, 2, 4), "SBNGD": (3, 0, 1, 2, 4), "BNGS1S2": (0, 1, 2, 3, 4)}
+
+
+def to_format(
+    a: ArrayLike,
+    format: Any,
+    *,
+    role: Role = None,
+    packed: bool = False,
+    device: Device | str | None = None,
+) -> Array:
+    """Lay the last two axes of `a` out in a cube format, padded with zeros.
+
+    With C0 the elements in 32 bytes, an `[R, C]` matrix becomes:
+
+        ND  [R, C]              ND_ALIGN  [R, C up to a multiple of C0]     VECTOR  [C], for R = 1
+        NZ  [C/C0, R/16, 16, C0]    ZZ  [R/16, C/C0, 16, C0]
+        ZN  [R/C0, C/16, 16, C0]    NN  [C/16, R/C0, 16, C0]
+
+    Args:
+        a: of a type of 4 (`jnp.int4`) to 32 bits.
+        format: its name, or a `tiling.CubeFormat`.
+        role: needed for NZ of 32-bit types, where C0 is 8 for an "input" and 16 for a "result".
+        packed: `a` holds packed int4, and the result is packed too, in uint8.
+        device: a device or its name.
+    """
+    resolve(device)
+    return _to_format(_elements("a", a), _name("format", format, _FORMATS), role, packed)
+
+
+@partial(jax.jit, static_argnums=(1, 2, 3))
+def _to_format(a: Array, name: str, role: Role, packed: bool) -> Array:
+    if a.ndim < 2 or (name == "VECTOR" and a.shape[-2] != 1):
+        rows = 1 if name == "VECTOR" else "rows"
+        raise ValueError(f"a must be [..., {rows}, columns] for {name}, got shape {a.shape}")
+    c0 = _c0(a, name, role, packed)
+    a = packing.unpack(a) if packed else a
+    if name in ORDERS:
+        a = Fractals(name, c0).cut(a)
+    elif name == "ND_ALIGN":
+        a = packing.pad_to_multiple(a, c0)
+    elif name == "VECTOR":
+        a = a[..., 0, :]
+    return packing.pack(a) if packed else a
+
+
+def from_format(
+    z: ArrayLike,
+    format: Any,
+    shape: Sequence[int],
+    *,
+    role: Role = None,
+    packed: bool = False,
+    device: Device | str | None = None,
+) -> Array:
+    """The inverse of `to_format`. `z` has the format's shape, or is flat, as read from a file.
+
+    `shape` is that of the result, or its last two axes. With `packed`, it counts int4 values.
+    """
+    resolve(device)
+    shape = tuple(integer("shape", extent, 0, 2**31 - 1) for extent in shape)
+    return _from_format(_elements("z", z), _name("format", format, _FORMATS), shape, role, packed)
+
+
+@partial(jax.jit, static_argnums=(1, 2, 3, 4))
+def _from_format(z: Array, name: str, shape: tuple[int, ...], role: Role, packed: bool) -> Array:
+    if len(shape) < 2 or (name == "VECTOR" and shape[-2] != 1):
+        raise ValueError(f"shape must be that of a matrix (one row for VECTOR), got {shape}")
+    *lead, rows, columns = shape
+    c0 = _c0(z, name, role, packed)
+    if name in ORDERS:
+        stored = Fractals(name, c0).shape(rows, columns)
+    else:
+        width = columns + -columns % c0 if name == "ND_ALIGN" else columns
+        stored = (width,) if name == "VECTOR" else (rows, width)
+    if packed:
+        z, stored = packing.to_bytes(z), (*stored[:-1], -(-stored[-1] // 2))
+    if not lead and z.shape[-len(stored) :] == stored:
+        lead = list(z.shape[: -len(stored)])
+    if z.shape not in ((*lead, *stored), (math.prod((*lead, *stored)),)):
+        raise ValueError(
+            f"z must have shape {(*lead, *stored)}, or be that flattened, to hold {shape} in "
+            f"{name}; got shape {z.shape}"
+        )
+    z = z.reshape(*lead, *stored)
+    z = packing.unpack(z) if packed else z
+    if name in ORDERS:
+        a = Fractals(name, c0).join(z, rows, columns)
+    else:
+        a = z[..., :columns].reshape(*lead, rows, columns)
+    return packing.pack(a) if packed else a
+
+
+def to_batch_layout(a: ArrayLike, layout: str) -> Array:
+    """Store `[B, N, G, S, D]`, the matrices that `matmul` batches over, in a batch layout.
+
+    `layout` is BSNGD, SBNGD, BNGS1S2 (as it is) or NORMAL (`[B*N*G, S, D]`).
+    """
+    a, name = _batches(a, layout, 5, 5)
+    if name == "NORMAL":
+        return a.reshape(math.prod(a.shape[:3]), *a.shape[3:])
+    return a.transpose(_BATCH_LAYOUTS[name])
+
+
+def from_batch_layout(a: ArrayLike, layout: str) -> Array:
+    """The inverse of `to_batch_layout`. NORMAL gives `[batch, 1, 1, S, D]`."""
+    a, name = _batches(a, layout, 5, 3)
+    if name == "NORMAL":
+        return a[:, None, None]
+    return a.transpose(*map(_BATCH_LAYOUTS[name].index, range(5)))
+
+
+def _batches(a: ArrayLike, layout: str, rank: int, normal_rank: int) -> tuple[Array, str]:
+    array, name = _elements("a", a), _name("layout", layout, (*_BATCH_LAYOUTS, "NORMAL"))
+    if array.ndim != (expected := normal_rank if name == "NORMAL" else rank):
+        raise ValueError(f"a must have {expected} axes for {name}, got shape {array.shape}")
+    return jnp.asarray(array), name
+
+
+def _elements(name: str, a: ArrayLike) -> Any:
+    array = as_array(name, a)
+    if array.dtype.itemsize > 4 or array.dtype == np.bool_:
+        raise TypeError(f"{name} must hold numbers of 4 to 32 bits, got {array.dtype}")
+    return array
+
+
+def _name(argument: str, value: Any, choices: tuple[str, ...]) -> str:
+    name = str(getattr(value, "name", value)).upper()
+    if name not in choices:
+        raise ValueError(f"{argument} must be {one_of(choices)}, got {value!r}")
+    return name
+
+
+def _c0(a: Array, name: str, role: Role, packed: bool) -> int:
+    if role not in (None, "input", "result"):
+        raise ValueError(f"role must be 'input' or 'result', got {role!r}")
+    bits = 4 if packed and with_dtype("packed data", a, PACKED).ndim else bit_width(a.dtype)
+    if (name, bits) != ("NZ", 32):
+        return 256 // bits
+    if role is None:
+        raise ValueError(
+            f"NZ of {a.dtype} needs role='input' (16 x 8 fractals) or role='result' (16 x 16)"
+        )
+    return FRACTAL if role == "result" else 256 // bits

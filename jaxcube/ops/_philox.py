@@ -1,0 +1,113 @@
+"""Philox4x32 random words."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import DTypeLike
+
+from jaxcube.core.dtypes import parse_dtype
+from jaxcube.devices import Device, resolve
+from jaxcube.kernels.philox import Stream
+from jaxcube.ops._arguments import integer, is_traced, one_of
+
+_DTYPES = tuple(map(np.dtype, ("uint32", "int32", "float32")))
+_MAX_WORDS = 2**31 - 1
+
+
+def philox(
+    key: Any,
+    counter: Any,
+    shape: int | Sequence[int],
+    *,
+    stride: int | None = None,
+    rounds: int = 10,
+    dtype: DTypeLike = jnp.uint32,
+    device: Device | str | None = None,
+) -> Array:
+    """Words of the Philox4x32 stream: word `i` is word `i % 4` of the block at `counter + i // 4`.
+
+    So any slice can be computed on its own: the words from `4 * j` on are those of `counter + j`.
+
+    Args:
+        key: two uint32 words, lowest first, or one integer below 2**64.
+        counter: four words or one integer below 2**128; it carries through all, and wraps. Both may
+            be traced. Traced words are read as unsigned, and a traced scalar fills the lowest.
+        shape: of the result, with fewer than 2**31 words in all.
+        stride: the distance in the stream, in words, between rows of `shape`. The result is dense.
+        rounds: 10, or 7, which is the default of Ascend C.
+        dtype: uint32; int32 for the same bits; or float32, the low 23 bits scaled to [0, 1).
+        device: a device or its name.
+
+    >>> [hex(word) for word in philox(0, 0, 3).tolist()]
+    ['0x6627e8d5', '0xe169c58d', '0xbc57ac4c']
+    """
+    extents = shape if isinstance(shape, Sequence | np.ndarray) else [shape]
+    shape = tuple(integer("shape", extent, 0, _MAX_WORDS) for extent in extents)
+    key, counter = _words("key", key, 2), _words("counter", counter, 4)
+    return _philox(key, counter, shape, stride, rounds, parse_dtype(dtype), resolve(device))
+
+
+@partial(jax.jit, static_argnums=(2, 3, 4, 5, 6))
+def _philox(
+    key: Array,
+    counter: Array,
+    shape: tuple[int, ...],
+    stride: int | None,
+    rounds: int,
+    dtype: np.dtype,
+    device: Device,
+) -> Array:
+    if rounds not in (7, 10):
+        raise ValueError(f"rounds must be 7 or 10, got {rounds!r}")
+    if dtype not in _DTYPES:
+        raise TypeError(f"dtype must be {one_of(_DTYPES)}, got {dtype}")
+    size, columns = math.prod(shape), shape[-1] if shape else 1
+    if size > _MAX_WORDS:
+        raise ValueError(f"shape {shape} has {size} words, and one call makes at most {_MAX_WORDS}")
+    stride = columns if stride is None else integer("stride", stride, columns, 2**32 - 1)
+    if stride == columns or size <= columns:
+        columns = stride = size
+    stream = Stream(size // columns if size else 1, columns, stride, int(rounds), dtype)
+    return device.philox(key, counter, stream).reshape(shape)
+
+
+def _words(name: str, value: Any, count: int) -> Any:
+    if is_traced(value) or isinstance(value, Array):
+        return _array_words(name, value, count)
+    if np.ndim(value) == 0:
+        number = integer(name, value, 0, 2 ** (32 * count) - 1)
+        return np.frombuffer(number.to_bytes(4 * count, "little"), "<u4")
+    _check_count(name, np.shape(value), count)
+    return np.uint32([integer(f"each word of {name}", word, 0, 2**32 - 1) for word in value])
+
+
+def _array_words(name: str, value: Any, count: int) -> Any:
+    if isinstance(value, Sequence):
+        words = [w if is_traced(w) else np.uint32(integer(name, w, 0, 2**32 - 1)) for w in value]
+        value = jnp.stack([_unsigned(name, word) for word in words])
+    if value.shape == (count,) and value.dtype == jnp.uint32:
+        return value
+    if not is_traced(value):
+        return _words(name, np.asarray(value)[()], count)
+    if value.ndim == 0:
+        high = value >> 32 if value.dtype.itemsize == 8 else jnp.zeros_like(value)
+        return jnp.pad(_unsigned(name, jnp.stack([value, high])), (0, count - 2))
+    _check_count(name, value.shape, count)
+    return _unsigned(name, value)
+
+
+def _unsigned(name: str, words: Any) -> Array:
+    if not jnp.issubdtype(words.dtype, jnp.integer):
+        raise TypeError(f"{name} must hold integers, got {words.dtype}")
+    return lax.convert_element_type(words, jnp.uint32)
+
+
+def _check_count(name: str, shape: tuple[int, ...], count: int) -> None:
+    if shape != (count,):
+        raise ValueError(f"{name} must be one integer or {count} uint32 words, got shape {shape}")
