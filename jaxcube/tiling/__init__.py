@@ -13,6 +13,7 @@ from jaxcube.tiling._enums import (
     TPosition,
 )
 from jaxcube.tiling._estimate import Estimate, estimate
+from jaxcube.tiling._file import as_document, load, save
 from jaxcube.tiling._plan import plan
 from jaxcube.tiling._platform import PlatformInfo
 from jaxcube.tiling._record import CubeTiling
@@ -38,10 +39,13 @@ __all__ = [
     "TPosition",
     "TilingPolicy",
     "Violation",
+    "as_document",
     "buffer_use",
     "check",
     "estimate",
+    "load",
     "plan",
     "require_legal",
+    "save",
     "with_derived_sizes",
 ]

@@ -50,7 +50,8 @@ class MatmulApiTilingBase:
     def __init__(self, platform: PlatformInfo | str | None = None) -> None:
         self._platform = as_platform(DEFAULT_CHIP if platform is None else platform)
         self._a = self._b = self._c = self._bias_type = _Matrix()
-        self._shape = self._fixed = (UNSET, UNSET, UNSET)
+        self._shape: tuple[int, ...] = (UNSET,) * 3
+        self._fixed = [UNSET] * 3
         self._org_shape: tuple[int, ...] | None = None
         self._split_range: tuple[int, ...] = (UNSET,) * 6
         self._options: dict[str, Any] = {"bias": False}  # those that go to `plan` as they are
@@ -132,7 +133,7 @@ class MatmulApiTilingBase:
                 raise ValueError(
                     f"rule {rule}: base{AXES[axis]} is {size}, but must be a multiple of {unit}"
                 )
-            self._fixed = (*self._fixed[:axis], size, *self._fixed[axis + 1 :])
+            self._fixed[axis] = size
 
     def set_split_range(
         self,
@@ -144,9 +145,9 @@ class MatmulApiTilingBase:
         min_base_k: int = UNSET,
     ) -> None:
         """Bound the sides of the base block that are not fixed."""
-        self._split_range = int32s(
-            **{"max_base_m": max_base_m, "max_base_n": max_base_n, "max_base_k": max_base_k},
-            **{"min_base_m": min_base_m, "min_base_n": min_base_n, "min_base_k": min_base_k},
+        self._split_range = (
+            *int32s(max_base_m=max_base_m, max_base_n=max_base_n, max_base_k=max_base_k),
+            *int32s(min_base_m=min_base_m, min_base_n=min_base_n, min_base_k=min_base_k),
         )
 
     def set_double_buffer(
@@ -177,9 +178,12 @@ class MatmulApiTilingBase:
         budgets = (chip.usable_l1_size, chip.l0c_size, chip.usable_ub_size, chip.bt_size)
         sizes: dict[str, Any] = {}
         for (name, size), budget in zip(asked.items(), budgets, strict=True):
-            unit = 1 if name == "bt_size" else SECTOR
             size = integer(name, size, UNSET, budget)
-            sizes[name] = budget if size == UNSET else size // unit * unit
+            if size == UNSET:
+                size = budget
+            elif name != "bt_size":
+                size = max(size // SECTOR * SECTOR, 1)  # a platform's buffers cannot be empty
+            sizes[name] = size
         self._platform = dataclasses.replace(chip, reserved_size=0, **sizes)
 
     def get_base_m(self) -> int:
@@ -248,10 +252,13 @@ class MatmulApiTilingBase:
         self._normal_batch = False
 
     def _require_positions(self) -> None:
-        outside_l1 = (TPosition.GM, *_IN_UB)
-        anywhere = (*outside_l1, *_IN_L1)
-        places = [("A", self._a, anywhere), ("B", self._b, anywhere)]
-        places.append(("C", self._c, (*outside_l1, TPosition.TSCM)))
+        outside_l1 = [TPosition.GM, *_IN_UB]
+        anywhere = [*outside_l1, *_IN_L1]
+        places = [
+            ("A", self._a, anywhere),
+            ("B", self._b, anywhere),
+            ("C", self._c, [*outside_l1, TPosition.TSCM]),
+        ]
         if self._options["bias"]:
             old_chip = self._platform.family in ("910", "310P")
             places.append(("the bias", self._bias_type, outside_l1 if old_chip else anywhere))
@@ -286,7 +293,7 @@ class MatmulApiTilingBase:
             raise BufferOverflowError("L1", needed, self._platform.usable_l1_size, detail)
 
 
-def int32s(**values: int) -> Any:
+def int32s(**values: int) -> tuple[int, ...]:
     return tuple(integer(name, value, -INT32_MAX - 1) for name, value in values.items())
 
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxcube.tiling._buffers import column_bytes
 from jaxcube.tiling._integers import Ints, ceil_div, round_up
-from jaxcube.tiling._problem import FRACTAL, Operand, Problem
+from jaxcube.tiling._problem import FRACTAL, SECTOR, Operand, Problem
 from jaxcube.tiling._rules import core_grid
 
 Floats = Any  # a float, or an array with one for each candidate
@@ -61,7 +61,6 @@ class _Side(NamedTuple):
 
     operand: Operand
     extent: Ints
-    base: Ints
     step: Ints
     step_k: Ints
     depth: Ints
@@ -70,12 +69,15 @@ class _Side(NamedTuple):
     tiles: Ints
 
 
-def _side(operand: Operand, extent: Ints, base: Ints, step: Ints, *rest: Ints) -> _Side:
+def _side(
+    operand: Operand, extent: Ints, base: Ints, step: Ints, step_k: Ints, depth: Ints, outer: Ints
+) -> _Side:
     blocks = ceil_div(extent, base)
-    step_k, depth, outermost = rest
-    return _Side(
-        operand, extent, base, step, step_k, depth, outermost, blocks, ceil_div(blocks, step)
-    )
+    return _Side(operand, extent, step, step_k, depth, outer, blocks, ceil_div(blocks, step))
+
+
+def _bus_cycles(size: Floats, rows: Floats, rate: int) -> Floats:
+    return (np.maximum(size, SECTOR * rows) + ROW_OVERHEAD * rows) / (BUS_EFFICIENCY * rate)
 
 
 def _load(own: _Side, other: _Side, k: Ints, k_blocks: Ints, p: Problem) -> Load:
@@ -101,7 +103,7 @@ def _load(own: _Side, other: _Side, k: Ints, k_blocks: Ints, p: Problem) -> Load
     size = passes * own.extent * k * (own.operand.bits / 8)
     transfers = passes * free_cuts * k_cuts
     rate = p.platform.l2_read_rate
-    cycles = (size + ROW_OVERHEAD * rows) / (BUS_EFFICIENCY * rate) + TRANSFER_LATENCY * transfers
+    cycles = _bus_cycles(size, rows, rate) + TRANSFER_LATENCY * transfers
     stalls = single & (transfers > 1)
     crawl = np.minimum(size, STALLED_BYTES * transfers) / (STALLED_EFFICIENCY * rate)
     return Load(size, passes, transfers, rows, stalls, np.maximum(cycles, crawl * stalls))
@@ -122,14 +124,13 @@ def work(t: Any, p: Problem, m: Ints, n: Ints, k: Ints, splits_k: Ints) -> Work:
     instructions = out_blocks * k_blocks
     out = m * (n * float(p.out_dtype.itemsize))
     out_rows = a.blocks * (cols / FRACTAL) if p.out_format == "NZ" else 1.0 * m * b.blocks
-    # An atomic add reads what it then writes.
-    written = out * (1 + splits_k) + ROW_OVERHEAD * out_rows
+    written = out * (1 + splits_k)  # an atomic add reads what it then writes
     return Work(
         *(load_a, load_b, columns, l0a, l0b, out, instructions, out_blocks),
-        load=load_a.cycles + load_b.cycles + columns / (BUS_EFFICIENCY * chip.l2_read_rate),
+        load=load_a.cycles + load_b.cycles + _bus_cycles(columns, 0, chip.l2_read_rate),
         l0_load=l0a / chip.l1_to_l0a_rate + l0b / chip.l1_to_l0b_rate + L0_LATENCY * instructions,
         cube=depth * rows * cols / p.cube_rate + CUBE_LATENCY * instructions,
-        write=written / (BUS_EFFICIENCY * chip.l2_write_rate),
+        write=_bus_cycles(written, out_rows, chip.l2_write_rate),
     )
 
 
@@ -153,12 +154,18 @@ def core_cycles(t: Any, w: Work) -> Floats:
     return np.maximum(compute_bound, w.load + last_tile + w.write / w.out_blocks)
 
 
+def turns(shares: Floats, used_cores: Ints, p: Problem) -> Floats:
+    """How many of the shares the busiest cube computes, one after another."""
+    cubes = ceil_div(used_cores, 2) if p.launched_from_vector_cores else used_cores
+    return np.ceil(shares / np.minimum(cubes, p.platform.cube_cores))
+
+
 class Cost(NamedTuple):
     """A whole launch."""
 
     busiest: Work
-    waves: Ints  # shares that the busiest cube computes, one after another
-    core: Floats  # cycles of that cube's core
+    turns: Floats
+    core: Floats  # cycles of the busiest core, over all its turns
     ddr_bytes: Floats
     ddr: Floats  # cycles that the chip's memory needs, whatever the cores do
 
@@ -166,11 +173,11 @@ class Cost(NamedTuple):
 def cost(t: Any, p: Problem, extents: Sequence[int]) -> Cost:
     m, n, k = extents
     grid = core_grid(t, extents)
-    shares = map(np.minimum, extents, (t.single_core_m, t.single_core_n, t.single_core_k))
-    share_m, share_n, share_k = shares
+    share_m, share_n, share_k = map(
+        np.minimum, extents, (t.single_core_m, t.single_core_n, t.single_core_k)
+    )
     busiest = work(t, p, share_m, share_n, share_k, grid[2] > 1)
-    cubes = ceil_div(t.used_core_num, 2) if p.launched_from_vector_cores else t.used_core_num
-    waves = np.ceil(1.0 * grid[0] * grid[1] * grid[2] / np.minimum(cubes, p.platform.cube_cores))
+    count = turns(1.0 * grid[0] * grid[1] * grid[2], t.used_core_num, p)
 
     # Cores that share an operand read it in step, so DDR serves it once. The operand of the inner
     # loop is swept whole again and again, and what L2 cannot hold of it comes from DDR each time.
@@ -184,4 +191,4 @@ def cost(t: Any, p: Problem, extents: Sequence[int]) -> Cost:
         ddr_bytes = ddr_bytes + read
         weighed = weighed + read * (MISALIGNED_DDR_COST if pitch % operand.c0 else 1)
     ddr = weighed / (p.platform.ddr_rate * p.platform.cube_cores)
-    return Cost(busiest, waves, waves * core_cycles(t, busiest), ddr_bytes, ddr)
+    return Cost(busiest, count, count * core_cycles(t, busiest), ddr_bytes, ddr)

@@ -51,7 +51,7 @@ def estimate(
     c = cost(tiling, problem, extents)
     w = c.busiest
     per_share = {"gm_to_l1": w.load, "l1_to_l0": w.l0_load, "cube": w.cube, "write_out": w.write}
-    units = {unit: round(cycles * c.waves) for unit, cycles in per_share.items()}
+    units = {unit: round(cycles * c.turns) for unit, cycles in per_share.items()}
     units["ddr"] = round(c.ddr)
     cycles = float(max(c.core, c.ddr))
     return Estimate(
@@ -94,13 +94,13 @@ def _losses(t: CubeTiling, problem: Problem, c: Cost) -> Iterator[tuple[float, s
     m, n, k = problem.extents(t)
     share = min(m, t.single_core_m) * min(n, t.single_core_n) * min(k, t.single_core_k)
     cubes = min(problem.cores, problem.platform.cube_cores)
-    excess = c.waves * share * cubes / (m * n * k)
+    excess = c.turns * share * cubes / (m * n * k)
     yield (
         c.core * (1 - 1 / excess),
         f"the busiest core has {excess:.2f} times an even share of the work of {cubes} cores",
     )
     for lost, text in _share_losses(t, problem, c.busiest, share):
-        yield c.waves * lost, text
+        yield c.turns * lost, text
 
 
 def _share_losses(t: CubeTiling, p: Problem, w: Work, share: int) -> Iterator[tuple[float, str]]:

@@ -22,6 +22,6 @@ def integer(name: str, value: Any, low: int = 1, high: int = INT32_MAX) -> int:
         raise TypeError(f"{name} must be an integer, got {value!r}")
     number = operator.index(value)
     if not low <= number <= high:
-        kind = "positive, " if low == 1 else ""
-        raise ValueError(f"{name} must be {kind}from {low} to {high}; got {number}")
+        accepted = f"positive and at most {high}" if low == 1 else f"from {low} to {high}"
+        raise ValueError(f"{name} must be {accepted}; got {number}")
     return number

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxcube.tiling._buffers import SCALE_WORD_BYTES, column_bytes, l1_block_bytes
+from jaxcube.tiling._buffers import column_bytes, l1_block_bytes
 from jaxcube.tiling._integers import ceil_div
 from jaxcube.tiling._request import Request
 from jaxcube.tiling._table import Table, cross, evenly
@@ -57,7 +57,7 @@ def with_l1_tiles(table: Table, request: Request, recipes: Recipes) -> Table:
 
 def _measure(table: Table, request: Request) -> tuple[list[_Side], np.ndarray, np.ndarray]:
     """A and B, the blocks along K, and the bytes of L1 that the bias and scales leave."""
-    problem, (m, n, k) = request.problem, request.extents
+    problem, (m, n, _) = request.problem, request.extents
     sides = [
         _Side(
             np.maximum(l1_block_bytes(operand, table[f"base_{axis}"], table["base_k"]), 1),
@@ -68,13 +68,8 @@ def _measure(table: Table, request: Request) -> tuple[list[_Side], np.ndarray, n
             (problem.a, problem.b), "mn", (m, n), request.double, strict=False
         )
     ]
-    if problem.per_column_scale:  # the kernel may load the scales of a whole tile of B at once
-        scales = ceil_div(table["base_n"] * SCALE_WORD_BYTES * sides[1].blocks, 1)
-        scales = np.minimum(scales, problem.platform.usable_l1_size // 32)
-    else:
-        scales = 0
     room = problem.platform.usable_l1_size - table["base_n"] * column_bytes(problem.bias, problem)
-    return sides, ceil_div(table["single_core_k"], table["base_k"]), room - scales
+    return sides, ceil_div(table["single_core_k"], table["base_k"]), room
 
 
 def _copies(side: _Side, preferred: np.ndarray) -> np.ndarray:

@@ -75,8 +75,8 @@ def plan(
         dtype,
         platform,
         cores=cores,
-        split_k=bool(split_k),
-        caller_loops=bool(caller_loops),
+        split_k=split_k or False,
+        caller_loops=caller_loops or False,
         shape=extents,
         **options,
     )

@@ -11,10 +11,11 @@ import numpy as np
 
 from jaxcube.core.dtypes import parse_dtype
 from jaxcube.tiling._chips import CHIPS, CUBE_RATES, HF32_MANTISSA_BITS, TYPICAL_CHIP
-from jaxcube.tiling._integers import integer
+from jaxcube.tiling._integers import INT32_MAX, integer
 
 _LIKE_THE_CHIP: Any = None
-_MAY_BE_ZERO = ("bt_size", "fixpipe_size", "reserved_size", "l2_size")
+_MOST_CORES = 1024
+_MAY_BE_ZERO = ("bt_size", "fixpipe_size", "reserved_size", "l2_size", "vector_cores")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,9 +62,13 @@ class PlatformInfo:
         chip = CHIPS[_SPELLINGS.get(_spelling(name), TYPICAL_CHIP[family])]
         object.__setattr__(self, "soc_version", name)
         object.__setattr__(self, "family", family)
-        for field in chip.keys() - {"family"}:
-            value = chip[field] if getattr(self, field) is None else getattr(self, field)
-            object.__setattr__(self, field, integer(field, value, int(field not in _MAY_BE_ZERO)))
+        for field in sorted(chip.keys() - {"family"}):
+            value = getattr(self, field)
+            if value is None and hasattr(PlatformInfo, field):  # one with a default
+                value = chip[field]
+            low = 0 if field in _MAY_BE_ZERO else 1
+            high = _MOST_CORES if field.endswith("cores") else INT32_MAX
+            object.__setattr__(self, field, integer(field, value, low, high))
 
     @staticmethod
     def names() -> tuple[str, ...]:

@@ -114,8 +114,14 @@ def describe(
     intrinsics_check: bool = True,
     template: str = "MDL",
     shape: Sequence[int] | None = None,
+    **unknown: Any,
 ) -> Problem:
     """Validate the options that `plan` documents, and refuse what the chip cannot multiply."""
+    if unknown:
+        known = ", ".join(describe.__kwdefaults__ or ())
+        raise TypeError(
+            f"unknown option {next(iter(unknown))!r}; a problem has dtype, platform, {known}"
+        )
     chip = as_platform(platform)
     a_dtype = parse_dtype(dtype)
     b_dtype = a_dtype if b_dtype is None else parse_dtype(b_dtype, "b_dtype")
@@ -128,18 +134,25 @@ def describe(
     return Problem(
         platform=chip,
         cores=_cores(chip, cores),
-        a=Operand(a_dtype, not transpose_a, a_format, bool(a_in_l1)),
-        b=Operand(b_dtype, bool(transpose_b), _choice("b_format", b_format), bool(b_in_l1)),
+        a=Operand(
+            a_dtype, not _flag("transpose_a", transpose_a), a_format, _flag("a_in_l1", a_in_l1)
+        ),
+        b=Operand(
+            b_dtype,
+            _flag("transpose_b", transpose_b),
+            _choice("b_format", b_format),
+            _flag("b_in_l1", b_in_l1),
+        ),
         out_dtype=_dtype_among("out_dtype", out_dtype, results, context),
         bias_dtype=_dtype_among("bias_dtype", bias_dtype, biases, context),
         out_format=_choice("out_format", out_format, ("ND", "NZ", "ND_ALIGN")),
-        out_in_ub=bool(out_in_ub),
-        bias=bool(bias),
-        per_column_scale=bool(per_column_scale),
-        hf32=bool(hf32),
-        split_k=None if split_k is None else bool(split_k),
-        caller_loops=None if caller_loops is None else bool(caller_loops),
-        intrinsics_check=bool(intrinsics_check),
+        out_in_ub=_flag("out_in_ub", out_in_ub),
+        bias=_flag("bias", bias),
+        per_column_scale=_flag("per_column_scale", per_column_scale),
+        hf32=_flag("hf32", hf32),
+        split_k=None if split_k is None else _flag("split_k", split_k),
+        caller_loops=None if caller_loops is None else _flag("caller_loops", caller_loops),
+        intrinsics_check=_flag("intrinsics_check", intrinsics_check),
         template=_choice("template", template, ("MDL", "NORM")),
         shape=None if shape is None else sizes("shape", shape, ("m", "n", "k")),
     )
@@ -160,6 +173,12 @@ def _cores(chip: PlatformInfo, cores: int | None) -> int:
             f"rule C1: cores is {cores}, but {chip.soc_version} has {chip.cube_cores}{vector}"
         )
     return cores
+
+
+def _flag(name: str, value: Any) -> bool:
+    if value not in (True, False, None):  # the text "false" would count as true
+        raise TypeError(f"{name} must be True or False, got {value!r}")
+    return bool(value)
 
 
 def _choice(name: str, value: Any, choices: tuple[str, ...] = ("ND", "NZ")) -> str:

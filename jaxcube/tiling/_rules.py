@@ -131,11 +131,12 @@ def _format_alignment(t: CubeTiling, problem: Problem) -> Iterator[Violation]:
 
     row = SECTOR // problem.out_dtype.itemsize
     family = problem.platform.family
+    whole_sectors = family == "310P" or (family == "910" and problem.out_in_ub)
     if problem.out_format == "NZ":
         why = f"for a result of {problem.out_dtype} in the NZ format"
         yield from _multiple("A5", "M", t.m, FRACTAL, why)
         yield from _multiple("A5", "N", t.n, max(FRACTAL, row), why)
-    elif problem.out_format == "ND" and (family == "310P" or family == "910" and problem.out_in_ub):
+    elif problem.out_format == "ND" and whole_sectors:
         why = f"for rows of {problem.out_dtype} to end on {SECTOR} bytes, as the {family} needs"
         yield from _multiple("A5", "N", t.n, row, why)
 

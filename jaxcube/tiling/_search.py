@@ -5,27 +5,27 @@ pass of the cost model over NumPy arrays prices thousands of them.
 """
 
 import itertools
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Sequence
 from types import SimpleNamespace
-from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxcube.tiling._buffers import (
     ACCUMULATOR_BYTES,
-    CONVERTS_IN_UB,
     SCALE_WORD_BYTES,
     block_bytes,
     buffers,
-    conversion_bytes,
+    column_bytes,
     uses_bias_table,
 )
-from jaxcube.tiling._cost import Floats, cost
+from jaxcube.tiling._cost import turns
 from jaxcube.tiling._integers import Ints, ceil_div, round_up
 from jaxcube.tiling._l1_tiles import FEW_RECIPES, MANY_RECIPES, Recipes, with_l1_tiles
 from jaxcube.tiling._problem import FRACTAL
 from jaxcube.tiling._request import Bounds, Request
-from jaxcube.tiling._rules import core_grid, k_tiles_nest
+from jaxcube.tiling._rules import k_tiles_nest
+from jaxcube.tiling._score import score
 from jaxcube.tiling._table import Table, cross, distinct, evenly, select
 
 _LADDER = (16, 32, 48, 64, 80, 96, 128, 160, 192, 256, 320, 384, 512, 1024)
@@ -35,11 +35,6 @@ _SHARES = ("single_core_m", "single_core_n", "single_core_k")
 _BLOCKS = (*_SHARES, "base_m", "base_n")
 _GRIDS_TRIED, _GRIDS_KEPT, _BLOCKS_KEPT = 48, 6, 12
 
-# The model is only a model. So among plans that it times alike, prefer those that leave every
-# unit some slack, keep two buffers in L1 and cut the matrices on fractal boundaries.
-_SLACK_WEIGHT = 0.15
-_SINGLE_BUFFER_MARGIN, _STALL_MARGIN, _RAGGED_CUT_MARGIN = 0.02, 0.1, 0.015
-
 
 def search(request: Request) -> dict[str, int] | None:
     """The fields of the best tiling found, or None if none is legal."""
@@ -47,11 +42,14 @@ def search(request: Request) -> dict[str, int] | None:
     if not len(grids["used_core_num"]):
         return None
     rough = _with_base_k(_with_blocks(grids, request, _FEW_BLOCKS), request, (1,))
-    grids = _best(rough, request, FEW_RECIPES, _SHARES, _GRIDS_KEPT) or grids
+    likeliest = select(grids, slice(_GRIDS_KEPT))  # for an L1 too small for the usual blocks
+    grids = _best(rough, request, FEW_RECIPES, _SHARES, _GRIDS_KEPT) or likeliest
     blocks = _with_base_k(_with_blocks(grids, request, _MANY_BLOCKS), request, (1,))
-    finalists = _best(blocks, request, FEW_RECIPES, _BLOCKS, _BLOCKS_KEPT) or blocks
+    finalists = _best(blocks, request, FEW_RECIPES, _BLOCKS, _BLOCKS_KEPT)
+    if finalists is None:
+        return None
     best = _best(_with_base_k(finalists, request, (1, 2, 4)), request, MANY_RECIPES, _BLOCKS, 1)
-    return best and {field: int(column[0]) for field, column in best.items()}
+    return {field: int(column[0]) for field, column in (best or finalists).items()}
 
 
 def given_fields(request: Request) -> dict[str, int]:
@@ -62,31 +60,30 @@ def given_fields(request: Request) -> dict[str, int]:
 
 def _grids(request: Request) -> Table:
     """Ways to share the problem among the cores: those that give the busiest core the least."""
-    cores = request.problem.cores
-    counts = np.arange(1, cores + 1)
-    options = []
-    for extent, bounds in zip(request.extents, request.shares, strict=True):
-        even = ceil_div(extent, counts)
-        shares = bounds.clip(np.concatenate([even, np.minimum(round_up(even, FRACTAL), extent)]))
-        options.append(np.unique(shares))
-    table = dict(zip(_SHARES, (x.ravel() for x in np.meshgrid(*options)), strict=True))
-    along_m, along_n, along_k = core_grid(SimpleNamespace(**table), request.extents)
-    used = 1.0 * along_m * along_n * along_k
-    table["used_core_num"] = np.minimum(used, cores).astype(np.int64)
-    table = select(table, (used <= cores) | bool(request.problem.caller_loops))
+    cores, extents = request.problem.cores, request.extents
+    most = cores
+    if request.problem.caller_loops:
+        most *= math.prod(ceil_div(x, b.high) for x, b in zip(extents, request.shares, strict=True))
+    table: Table = {"shares": np.ones(1)}
+    for name, extent, bounds in zip(_SHARES, extents, request.shares, strict=True):
+        even = ceil_div(extent, np.arange(1, cores + 1))
+        sizes = np.concatenate([even, np.minimum(round_up(even, FRACTAL), extent)])
+        table, (size,) = cross(table, np.unique(bounds.clip(sizes))[:, None])
+        table |= {name: size, "shares": table["shares"] * ceil_div(extent, size)}
+        table = select(table, table["shares"] <= float(most))
+    shares = table.pop("shares")
+    table["used_core_num"] = used = np.minimum(shares, cores).astype(np.int64)
     m, n, k = (1.0 * table[name] for name in _SHARES)
-    # Roughly the cycles to multiply a share and to read it once, in units of the latter.
-    burden = k * (m + n) + m * n * (k / 85 + 2)
-    if request.problem.launched_from_vector_cores:
-        burden *= np.minimum(table["used_core_num"], 2)
+    # Roughly the time to read a share once, multiply it and write it, in elements read.
+    burden = (k * (m + n) + m * n * (k / 85 + 2)) * turns(shares, used, request.problem)
     return select(table, np.argsort(burden, kind="stable")[:_GRIDS_TRIED])
 
 
 def _block_size(share: Ints, most: Ints, bounds: Bounds, padding: int) -> Ints:
     """The smallest allowed block that cuts `share` into no more pieces than one of `most` does."""
-    unit = int(np.lcm(bounds.multiple, padding))
-    unit = np.where(np.minimum(most, bounds.high) >= unit, unit, bounds.multiple)
-    most = np.maximum(np.minimum(most, bounds.high) // unit * unit, bounds.low)
+    most, padded = np.minimum(most, bounds.high), math.lcm(bounds.multiple, padding)
+    unit = np.where(most >= padded, padded, bounds.multiple)
+    most = np.maximum(most // unit * unit, bounds.low)
     return bounds.clip(np.where(share <= most, share, round_up(evenly(share, most), unit)))
 
 
@@ -120,23 +117,24 @@ def _with_base_k(table: Table, request: Request, divisors: Sequence[int]) -> Tab
     a_bits = round_up(m, problem.a.free_multiple) * problem.a.bits
     b_bits = round_up(n, problem.b.free_multiple) * problem.b.bits
     copies_a, copies_b, _ = (1 if double is False else 2 for double in request.double)
-    most = np.minimum(
-        np.minimum(
-            8 * chip.l0a_size // (copies_a * a_bits), 8 * chip.l0b_size // (copies_b * b_bits)
-        ),
-        8 * chip.usable_l1_size // (copies_a * a_bits + copies_b * b_bits),
+    l1_room = chip.usable_l1_size - n * column_bytes(problem.bias, problem)
+    most = np.minimum.reduce(
+        [
+            8 * chip.l0a_size // (copies_a * a_bits),
+            8 * chip.l0b_size // (copies_b * b_bits),
+            8 * l1_room // (copies_a * a_bits + copies_b * b_bits),
+        ]
     )
     k = np.minimum(table["single_core_k"], request.extents[2])
     most = np.minimum(most, round_up(k, problem.k_multiple)) // divisor
     table["base_k"] = base_k = _block_size(k, most, request.bases[2], 1)
-    for flag, double, size, room in zip(
-        ("db_l0a", "db_l0b", "db_l0c"),
-        request.double,
-        (block_bytes(problem.a, m, base_k), block_bytes(problem.b, n, base_k), m * n * 4),
-        (chip.l0a_size, chip.l0b_size, chip.l0c_size),
-        strict=True,
-    ):
-        table[flag] = 1 + (2 * size <= room if double is None else np.full(len(m), double))
+    copies = {
+        "db_l0a": chip.l0a_size // block_bytes(problem.a, m, base_k),
+        "db_l0b": chip.l0b_size // block_bytes(problem.b, n, base_k),
+        "db_l0c": chip.l0c_size // (m * n * ACCUMULATOR_BYTES),
+    }
+    for (flag, room), double in zip(copies.items(), request.double, strict=True):
+        table[flag] = 1 + (room >= 2 if double is None else np.full(len(room), double))
     return distinct(table, (*_BLOCKS, "base_k")) if len(divisors) > 1 else table
 
 
@@ -146,30 +144,18 @@ def _best(
     """The `count` best legal candidates that differ in `key`, each with its best L1 tiles."""
     table = with_l1_tiles(table, request, recipes)
     t = SimpleNamespace(**table, **given_fields(request))
+    problem = request.problem
+    use = buffers(t, problem)
     legal = k_tiles_nest(t)
-    for needed, available in buffers(t, request.problem).values():
+    for needed, available in use.values():
         legal &= needed <= available
+    if problem.per_column_scale and not problem.b.in_l1:  # leave room for a whole tile's scales
+        more_scales = (t.step_n - 1) * t.base_n * SCALE_WORD_BYTES
+        legal &= use["L1"].needed + more_scales <= use["L1"].available
     if not legal.any():
         return None
     table = select(table, legal)
-    score = _score(SimpleNamespace(**table, **given_fields(request)), request)
+    scores = score(SimpleNamespace(**table, **given_fields(request)), request)
     if count == 1:
-        return select(table, [np.argmin(score)])
-    return select(distinct(select(table, np.argsort(score, kind="stable")), key), slice(count))
-
-
-def _score(t: Any, request: Request) -> Floats:
-    problem = request.problem
-    c = cost(t, problem, request.extents)
-    w = c.busiest
-    slack = c.waves * (w.load + w.l0_load + w.cube + w.write)
-    # Every plan pays for DDR once, so only what a plan reads again can tell plans apart.
-    cycles = c.core + _SLACK_WEIGHT * slack + (c.ddr - c.ddr.min())
-    margin = 1 + _STALL_MARGIN * (w.a.stalls | w.b.stalls) + 1e-4 * t.used_core_num
-    for depth, tile in ((t.depth_a1, t.step_m * t.step_ka), (t.depth_b1, t.step_n * t.step_kb)):
-        margin += _SINGLE_BUFFER_MARGIN * (depth == tile)
-    for share, extent in zip((t.single_core_m, t.single_core_n), request.extents, strict=False):
-        margin += _RAGGED_CUT_MARGIN * ((share % FRACTAL != 0) & (share < extent))
-    if problem.platform.family in CONVERTS_IN_UB:  # the kernel's owner must find this much UB
-        margin += conversion_bytes(t, problem) > problem.platform.usable_ub_size
-    return cycles * margin
+        return select(table, [np.argmin(scores)])
+    return select(distinct(select(table, np.argsort(scores, kind="stable")), key), slice(count))

@@ -14,7 +14,9 @@ def select(table: Table, rows: Any) -> Table:
     return {field: column[rows] for field, column in table.items()}
 
 
-def cross(table: Table, options: Sequence[tuple[int, ...]]) -> tuple[Table, np.ndarray]:
+def cross(
+    table: Table, options: Sequence[tuple[int, ...]] | np.ndarray
+) -> tuple[Table, np.ndarray]:
     """Each row once for each option, and beside them the columns of the options."""
     rows = len(next(iter(table.values())))
     repeated = {field: column.repeat(len(options)) for field, column in table.items()}

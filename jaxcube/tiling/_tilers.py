@@ -23,9 +23,10 @@ class MultiCoreMatmulTiling(MatmulApiTilingBase):
     def __init__(self, platform: PlatformInfo | str | None = None) -> None:
         super().__init__(platform)
         self._dim = 1
-        self._single = self._alignment = (UNSET, UNSET, UNSET)
-        self._single_range = (UNSET,) * 6
-        self._grid = (0, 0, 0)
+        self._single: tuple[int, ...] = (UNSET,) * 3
+        self._alignment: tuple[int, ...] = (UNSET,) * 3
+        self._single_range: tuple[int, ...] = (UNSET,) * 6
+        self._grid: tuple[int, ...] = ()
 
     def set_dim(self, dim: int) -> None:
         """The most cores to use. More than the chip has cubes means a launch from vector cores."""
@@ -82,12 +83,10 @@ class MultiCoreMatmulTiling(MatmulApiTilingBase):
         extents = self._extents()
         by_hand = any(size != UNSET for size in self._single)
         for index, axis in enumerate("mnk"):
-            fixed = (
-                extents[index] if by_hand and self._single[index] == UNSET else self._single[index]
-            )
-            more[f"single_{axis}"] = choice(
-                fixed, *self._single_range[index::3], self._alignment[index]
-            )
+            fixed, (high, low) = self._single[index], self._single_range[index::3]
+            if by_hand and fixed == UNSET:
+                fixed = extents[index]
+            more[f"single_{axis}"] = choice(fixed, high, low, self._alignment[index])
         tiling = super()._plan(self._dim, caller_loops=by_hand, **more)
         self._grid = core_grid(tiling, extents)
         return dataclasses.replace(tiling, used_core_num=self._dim) if by_hand else tiling
