@@ -7,6 +7,11 @@ from typing import Any
 import typer
 from typer.core import TyperGroup
 
+from jaxcube.cli import _golden
+from jaxcube.cli._compare import compare
+from jaxcube.cli._devices import devices
+from jaxcube.cli._tile import tile
+
 
 class _PlainErrors(TyperGroup):
     """Reports bad input as one line of plain text, in place of a traceback or a panel."""
@@ -25,16 +30,15 @@ class _PlainErrors(TyperGroup):
 
 app = typer.Typer(
     cls=_PlainErrors,
+    help="Golden files, comparison and matmul tiling for Ascend NPUs, with no NPU at hand.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-
-
-@app.callback()
-def _jaxcube() -> None:
-    """Golden files, comparison and matmul tiling for Ascend NPUs, with no NPU at hand."""
+app.add_typer(_golden.app, name="golden")
+for command in (compare, tile, devices):
+    app.command()(command)
 
 
 def main() -> None:

@@ -1,0 +1,257 @@
+"""`jaxcube golden`: one command for each op, with the options that all of them share."""
+
+import contextlib
+import functools
+import inspect
+import math
+import shlex
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+import jax
+import typer
+from typer import Option
+
+from jaxcube import golden
+
+app = typer.Typer(
+    no_args_is_help=True, help="Write an op's inputs and golden results, as its harness reads them."
+)
+
+Dtype = Annotated[str, Option(help="Of the inputs, in any usual spelling: float16, fp16, half.")]
+Seed = Annotated[int, Option(help="The same seed gives the same inputs on any machine.")]
+Data = Annotated[
+    str,
+    Option(
+        help="random; exact, which makes every sum exact so that results must match bit for bit; "
+        "or edge, which plants NaN, infinities, both zeros, subnormals and ties."
+    ),
+]
+Inputs = Annotated[Path | None, Option(metavar="DIR", help="Use your own raw or .npy files.")]
+Range = Annotated[str | None, Option(metavar="LOW,HIGH", help="Bounds of the random inputs.")]
+M = Annotated[int, Option("--m", "-m", help="Rows of the result.")]
+N = Annotated[int, Option("--n", "-n", help="Columns of the result.")]
+K = Annotated[int, Option("--k", "-k", help="Length of each sum.")]
+TransposeA = Annotated[bool, Option("--transpose-a", "--trans-a", help="A is stored as K x M.")]
+TransposeB = Annotated[bool, Option("--transpose-b", "--trans-b", help="B is stored as N x K.")]
+_PROCESSES = "Several processes (the same command in each, and a folder that all can reach)"
+
+
+def _run(
+    write: Callable[..., golden.Manifest],
+    *,
+    output: Annotated[
+        Path, Option("--output", "--out", "-o", metavar="DIR", help="The folder to write to.")
+    ] = Path(),
+    soc: Annotated[
+        str | None, Option(help="The chip, such as 910B2; by default one that has the op.")
+    ] = None,
+    force: Annotated[
+        bool, Option("--force", help="Replace files in the way that no earlier run wrote.")
+    ] = False,
+    chunk_size: Annotated[
+        int, Option(metavar="BYTES", help="About how much of a file one step handles.")
+    ] = golden.CHUNK_SIZE,
+    json: Annotated[bool, Option("--json", help="Print the manifest, not a summary.")] = False,
+    coordinator: Annotated[
+        str | None,
+        Option(metavar="HOST:PORT", help="Where process 0 listens.", rich_help_panel=_PROCESSES),
+    ] = None,
+    num_processes: Annotated[
+        int | None, Option(help="How many there are.", rich_help_panel=_PROCESSES)
+    ] = None,
+    process_id: Annotated[
+        int | None, Option(help="This one's number, from 0.", rich_help_panel=_PROCESSES)
+    ] = None,
+) -> None:
+    _join(coordinator, num_processes, process_id)
+    with _progress_bar() as progress:
+        manifest = write(output, soc=soc, force=force, chunk_size=chunk_size, progress=progress)
+    if jax.process_index() == 0:
+        typer.echo(manifest.to_json() if json else _summary(manifest, output), nl=False)
+
+
+def _command(write: Callable[..., golden.Manifest]) -> Callable[[Callable[..., None]], Any]:
+    """Make a command of a declaration of `write`'s options, and add those of `_run`."""
+    shared = list(inspect.signature(_run).parameters.values())[1:]
+
+    def register(declaration: Callable[..., None]) -> Any:
+        own = inspect.signature(declaration).parameters
+
+        def command(**given: Any) -> None:
+            _run(functools.partial(write, **{name: given.pop(name) for name in own}), **given)
+
+        command.__signature__ = inspect.Signature([*own.values(), *shared])  # type: ignore[attr-defined]
+        return app.command(write.__name__.replace("_", "-"), help=declaration.__doc__)(command)
+
+    return register
+
+
+@_command(golden.flat_quant)
+def _flat_quant(
+    shape: Annotated[
+        str | None, Option(metavar="K,M,N", help="K tokens of M by N: 4,16,16 or 4x16x16.")
+    ] = None,
+    dtype: Dtype = "float16",
+    out_dtype: Annotated[
+        str, Option("--out-dtype", "--dst-dtype", help="int4, or fp4 with E8M0 block scales.")
+    ] = "int4",
+    clip_ratio: Annotated[float, Option(help="In (0, 1]; for int4.")] = 1.0,
+    group_list: Annotated[
+        str | None, Option(metavar="A,B,...", help="Its total is the count of tokens to process.")
+    ] = None,
+    group_list_type: Annotated[
+        int, Option(help="0 for running totals, 1 for sizes, 2 for pairs of group and size.")
+    ] = 0,
+    dst_type_max: Annotated[float, Option(help="0, or 6 to 12; for fp4.")] = 0,
+    no_p2: Annotated[bool, Option("--no-p2", help="Leave out the right factor; for fp4.")] = False,
+    range: Range = None,
+    seed: Seed = 0,
+    data: Data = "random",
+    inputs: Inputs = None,
+) -> None:
+    """FlatQuant: x, both factors, the tiling struct, scales and codes."""
+
+
+@_command(golden.w4a8)
+def _w4a8(
+    m: M,
+    n: N,
+    k: K,
+    scale: Annotated[float, Option(help="Multiplies the sums.")] = 1.5,
+    transpose_a: TransposeA = False,
+    transpose_b: TransposeB = False,
+    saturate: Annotated[
+        bool, Option("--saturate", help="A float16 result that overflows is 65504, not inf.")
+    ] = False,
+    range: Range = None,
+    seed: Seed = 0,
+    data: Data = "random",
+    inputs: Inputs = None,
+) -> None:
+    """W4A8 matmul: int8 A, packed int4 B, and the result in float16 and float32."""
+
+
+@_command(golden.matmul)
+def _matmul(
+    m: M,
+    n: N,
+    k: K,
+    dtype: Dtype = "float16",
+    out_dtype: Annotated[
+        str | None, Option(help="By default that of float inputs, and int32 for integers.")
+    ] = None,
+    transpose_a: TransposeA = False,
+    transpose_b: TransposeB = False,
+    bias: Annotated[bool, Option("--bias", help="Add a float32 or int32 bias.")] = False,
+    scale: Annotated[float | None, Option(help="Multiplies the sums.")] = None,
+    offset: Annotated[float | None, Option(help="Added to an 8-bit result.")] = None,
+    hf32: Annotated[bool, Option("--hf32", help="Round float32 inputs to HF32.")] = False,
+    range: Range = None,
+    seed: Seed = 0,
+    data: Data = "random",
+    inputs: Inputs = None,
+) -> None:
+    """Matmul on the cube: A, B, a tiling and the result."""
+
+
+@_command(golden.philox)
+def _philox(
+    rows: Annotated[int | None, Option("--rows", "--row", help="32 by default.")] = None,
+    columns: Annotated[
+        int | None, Option("--columns", "--column", help="A multiple of 4; 32 by default.")
+    ] = None,
+    stride: Annotated[
+        int | None, Option(help="Words of the stream from row to row; by default the columns.")
+    ] = None,
+    count: Annotated[int | None, Option(help="Any number of words, in place of rows.")] = None,
+    key: Annotated[
+        str, Option("--key", "--seed", help="One integer, or two words with the lowest first.")
+    ] = "0",
+    counter: Annotated[str, Option(help="One integer, or four words with the lowest first.")] = "0",
+    rounds: Annotated[int, Option(help="10, or 7, which is the default of Ascend C.")] = 10,
+    dtype: Annotated[str, Option(help="float32, uint32 or int32.")] = "float32",
+    guard: Annotated[int, Option(help="Zeros after the stream, which show an overrun.")] = 256,
+) -> None:
+    """PhiloxRandom: the stream, then guard zeros."""
+
+
+@_command(golden.clamp)
+def _clamp(
+    count: Annotated[
+        int | None, Option(help="Elements to clamp; by default all, or 128. The rest are zero.")
+    ] = None,
+    data_size: Annotated[
+        int | None, Option(help="Elements in a file; by default the count.")
+    ] = None,
+    mode: Annotated[
+        int | None,
+        Option(help="1 tensor bounds, 2 scalar max, 3 scalar min, 4 both scalar (the default)."),
+    ] = None,
+    dtype: Dtype = "float32",
+    range: Range = None,
+    min_range: Annotated[str | None, Option(metavar="LOW,HIGH", help="Of the minima.")] = None,
+    max_range: Annotated[str | None, Option(metavar="LOW,HIGH", help="Of the maxima.")] = None,
+    seed: Seed = 0,
+    data: Data = "random",
+    inputs: Inputs = None,
+) -> None:
+    """Clamp: the source, both bounds, the tiling file and the result."""
+
+
+def _join(coordinator: str | None, count: int | None, number: int | None) -> None:
+    if (coordinator, count, number) == (None, None, None):
+        return
+    if coordinator is None or count is None or number is None or not 0 <= number < count:
+        raise ValueError(
+            "several processes need --coordinator, --num-processes and a --process-id below "
+            f"that; got {coordinator}, {count} and {number}"
+        )
+    host, _, port = coordinator.rpartition(":")
+    if not (host and port.isdecimal() and 0 < int(port) < 65536):
+        raise ValueError(
+            f"--coordinator must be HOST:PORT, as in 127.0.0.1:8476; got {coordinator}"
+        )
+    # JAX would otherwise listen on every interface, and ask cloud services about the cluster.
+    jax.distributed.initialize(
+        coordinator,
+        count,
+        number,
+        cluster_detection_method="deactivate",
+        coordinator_bind_address=coordinator,
+    )
+
+
+@contextlib.contextmanager
+def _progress_bar() -> Iterator[Callable[[int, int], None] | None]:
+    if not sys.stderr.isatty() or jax.process_index():
+        yield None
+        return
+    from rich.console import Console
+    from rich.progress import Progress
+
+    with Progress(console=Console(stderr=True), transient=True) as bar:
+        task = bar.add_task("Writing", total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total)
+
+
+def _summary(manifest: golden.Manifest, folder: Path) -> str:
+    width = max(len(file.path) for file in manifest.files)
+    lines = [f"Wrote {manifest.op} files for {manifest.options['soc']} to {folder}"]
+    for file in manifest.files:
+        line = f"  {file.path:{width}}  {file.layout}, {file.layout.nbytes:,} bytes"
+        if file.role == "golden":
+            share = 100 * file.non_finite / math.prod(file.layout.shape)
+            line += f", {share:.3g}% non-finite"
+        lines.append(line)
+    if manifest.launch:
+        launch = ", ".join(
+            f"{key.replace('_', ' ')} {value}" for key, value in manifest.launch.items()
+        )
+        lines.append(f"Host: {launch}")
+    lines.append("The kernel should write")
+    lines += [f"  {each.path}{' (optional)' * each.optional}" for each in manifest.outputs]
+    place = f"./{folder}" if str(folder).startswith("-") else str(folder)
+    return "\n".join([*lines, f"Then run: {shlex.join(['jaxcube', 'compare', place])}", ""])

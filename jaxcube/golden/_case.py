@@ -1,0 +1,97 @@
+"""A job for `write`: the files of one op, and the steps that fill them."""
+
+import dataclasses
+import shlex
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxcube.core.errors import UnsupportedError
+from jaxcube.devices import Ascend, PlatformInfo, Xla
+from jaxcube.golden._manifest import Output
+from jaxcube.golden._storage import Layout, RawFile
+
+Source = Callable[[int, int], np.ndarray]  # the stored units from start to stop
+Files = Mapping[str, RawFile]
+Chip = str | PlatformInfo | None
+
+GOLDEN = "output/golden.bin"
+OUTPUT = "output/output.bin"
+TILING = "input/input_tiling.bin"
+
+
+@dataclasses.dataclass(frozen=True)
+class Input:
+    path: str
+    layout: Layout
+    source: Source
+    origin: Path | None = None  # the user's file, if it comes from one
+
+
+def constant(path: str, array: np.ndarray) -> Input:
+    flat = array.reshape(-1)
+    return Input(path, Layout(array.dtype, array.shape), lambda start, stop: flat[start:stop])
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    """`step(files, number)` reads its part of the inputs, and writes its part of the goldens.
+
+    Steps are independent, and depend on no count of devices or processes. Files start as zeros.
+    """
+
+    op: str
+    options: dict[str, Any]
+    inputs: list[Input]
+    goldens: dict[str, Layout]
+    outputs: tuple[Output, ...]
+    steps: int
+    step: Callable[[Files, int], None]
+    launch: dict[str, int] = dataclasses.field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if self.options.get("data") == "exact":
+            exact = (dataclasses.replace(each, rule="exact", rtol=0.0) for each in self.outputs)
+            object.__setattr__(self, "outputs", tuple(exact))
+
+    @property
+    def command(self) -> str:
+        words = ["jaxcube", "golden", self.op]
+        for name, value in self.options.items():
+            if value is not None and value is not False:
+                words.append("--" + name.replace("_", "-"))
+                if value is not True:
+                    words.append(
+                        ",".join(map(str, value)) if isinstance(value, tuple) else str(value)
+                    )
+        return shlex.join(words)
+
+
+def choose_chip(soc: Chip, check: Callable[[Xla], object], defaults: tuple[str, ...]) -> Ascend:
+    """`soc`, or the first default, whose refusals let `check` trace the op."""
+    refusals = []
+    for each in defaults if soc is None else [soc]:
+        chip = Ascend(each)
+        try:
+            check(Xla(like=chip))
+        except UnsupportedError as refusal:
+            refusals.append(refusal)
+        else:
+            return chip
+    raise refusals[0]
+
+
+def even_step(total: int, most: int) -> int:
+    """The size of equal pieces of `total`, so that little is wasted in padding the last."""
+    return -(-total // -(-total // max(most, 1)))
+
+
+def padded(array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """`array` with zeros up to `shape`: with one shape for all steps, one compilation serves."""
+    if array.shape == shape:
+        return array
+    whole = np.zeros(shape, array.dtype)
+    whole[tuple(map(slice, array.shape))] = array
+    return whole

@@ -1,0 +1,80 @@
+"""`--data edge`: special values, planted by position so that even a small case has them."""
+
+from collections.abc import Callable
+
+import ml_dtypes
+import numpy as np
+
+from jaxcube.golden._case import Source
+from jaxcube.golden._random import limits
+from jaxcube.golden._storage import is_float
+
+Plant = Callable[[np.ndarray, np.ndarray], None]  # changes values in place, given flat indices
+KINDS_OF_ROW = 8
+
+
+def planted(source: Source, plant: Plant) -> Source:
+    def with_edges(start: int, stop: int) -> np.ndarray:
+        values = source(start, stop)
+        for at in range(0, values.size, 1 << 16):
+            piece = values[at:][: 1 << 16]
+            plant(piece, np.arange(start + at, start + at + piece.size))
+        return values
+
+    return with_edges
+
+
+def tiny_values(dtype: np.dtype) -> np.ndarray:
+    """Both zeros, and the smallest and largest subnormals."""
+    info = ml_dtypes.finfo(dtype)
+    least, normal = float(info.smallest_subnormal), float(info.smallest_normal)
+    return np.array([-0.0, least, 0.0, least - normal, -least, normal - least]).astype(dtype)
+
+
+def special_values(dtype: np.dtype) -> np.ndarray:
+    least, most = limits(dtype)
+    if not is_float(dtype):
+        return np.array(
+            [least, most, 0, 1, least + 1, most - 1, max(-1, least), most // 2 + 1], dtype
+        )
+    others = np.array([np.nan, np.inf, -np.inf, -np.nan, most, least]).astype(dtype)
+    return np.concatenate([tiny_values(dtype), others])
+
+
+def sprinkle(specials: np.ndarray, every: int, slowdown: int = 1) -> Plant:
+    """Elements 1, 1 + every, ... go round `specials`, and stay `slowdown` times on each."""
+
+    def plant(values: np.ndarray, index: np.ndarray) -> None:
+        spots = index % every == 1
+        turn = index[spots] // every
+        values[spots] = specials[(turn // slowdown + turn * (slowdown > 1)) % specials.size]
+
+    return plant
+
+
+def by_row(
+    dtype: np.dtype, width: int, ties: np.ndarray, huge: bool, rows_if_transposed: int = 0
+) -> Plant:
+    """Rows of `width` take turns at being special, since one NaN spoils all that its row makes.
+
+    The eight kinds: `ties` in a repeating pattern; one NaN; one infinity; only zeros; only
+    subnormals; one negative infinity; a few zeros and subnormals; and, if `huge`, one value that
+    is finite but too large for the result.
+    """
+    tiny = tiny_values(dtype)
+    zeros, subnormals = tiny[[0, 2]], tiny[[1, 3, 4, 5]]
+    singles = {1: np.nan, 2: np.inf, 5: -np.inf} | ({7: 60000.0} if huge else {})
+
+    def plant(values: np.ndarray, index: np.ndarray) -> None:
+        row, column = np.divmod(index, width)
+        if rows_if_transposed:
+            column, row = np.divmod(index, rows_if_transposed)
+        kind = row % KINDS_OF_ROW
+        patterns = ((kind == 0, ties), (kind == 3, zeros), (kind == 4, subnormals))
+        for spots, pattern in (*patterns, ((kind == 6) & (column % 5 == 1), tiny)):
+            values[spots] = pattern[column[spots] % pattern.size]
+        chosen = column == (width - 1 - row // KINDS_OF_ROW * 7) % width
+        for each, value in singles.items():
+            values[chosen & (kind == each)] = value
+
+    return plant

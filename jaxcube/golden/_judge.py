@@ -1,0 +1,63 @@
+"""One pass over an output and its golden, ending in a `Result`."""
+
+import math
+
+import numpy as np
+
+from jaxcube.golden._diagnose import diagnose, diagnose_size
+from jaxcube.golden._differences import Errors, differences, wide
+from jaxcube.golden._evidence import Evidence
+from jaxcube.golden._manifest import size_flaw
+from jaxcube.golden._report import Mismatch, Result
+from jaxcube.golden._rules import Rule, Subject
+from jaxcube.golden._storage import WINDOW, Elements, RawFile, is_float, spans
+
+Block = tuple[int, ...] | None
+
+
+@np.errstate(all="ignore")  # NaNs and infinities are data here
+def judge(name: str, rule: Rule, tile: Block, core: Block, show: int) -> Result:
+    actual, golden = rule.subject.actual, rule.subject.golden
+    for source in (golden, rule.subject.benchmark):
+        if flaw := wrong_size(source):
+            return Result(name, "failed", (flaw,))
+    if flaw := wrong_size(actual):
+        return Result(name, "failed", (flaw,), tuple(diagnose_size(rule)))
+
+    errors, evidence = Errors(golden.layout.size), Evidence(actual.layout, tile, core, show)
+    for window in spans(errors.count, max(WINDOW // rule.step, 1) * rule.step):
+        span = window.start, window.stop
+        found = differences(window, actual.elements(*span), golden.elements(*span))
+        errors.add(found)
+        evidence.add(found.index[rule.mismatches(found)])
+    reasons = rule.objections(errors, evidence.count)
+    return Result(
+        name,
+        "failed" if reasons else "passed",
+        tuple(reasons),
+        tuple(diagnose(rule, evidence)) if reasons else (),
+        rule=str(rule),
+        elements=errors.count,
+        differing=errors.differing,
+        mismatches=evidence.count,
+        non_finite=errors.non_finite,
+        max_absolute_error=errors.max_absolute,
+        max_relative_error=errors.max_relative,
+        mean_relative_error=errors.mean_relative,
+        rms_error=errors.rms,
+        first=tuple(_mismatch(rule.subject, index) for index in evidence.first[:show].tolist()),
+        worst=None if errors.worst is None else _mismatch(rule.subject, errors.worst),
+        map=evidence.map,
+    )
+
+
+def wrong_size(source: Elements | None) -> str | None:
+    if isinstance(source, RawFile):
+        return size_flaw(source.path, source.offset + source.layout.nbytes)
+    return "there is nothing to compare" if source and not math.prod(source.layout.shape) else None
+
+
+def _mismatch(subject: Subject, index: int) -> Mismatch:
+    pair = (source.elements(index, index + 1) for source in (subject.actual, subject.golden))
+    actual, golden = ((wide(one) if is_float(one.dtype) else one).item() for one in pair)
+    return Mismatch(subject.golden.layout.coordinate(index), actual, golden)

@@ -1,0 +1,134 @@
+"""The files of Ascend C's matmul examples."""
+
+from functools import partial
+from typing import Any, Unpack
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxcube import ops, tiling
+from jaxcube.core.dtypes import parse_dtype
+from jaxcube.devices import Xla
+from jaxcube.golden._arguments import Bounds, parse_bounds
+from jaxcube.golden._case import (
+    GOLDEN,
+    OUTPUT,
+    TILING,
+    Case,
+    Chip,
+    Input,
+    choose_chip,
+    constant,
+)
+from jaxcube.golden._inputs import Inputs
+from jaxcube.golden._manifest import Manifest, Output
+from jaxcube.golden._product import (
+    EXACT_DIVISOR,
+    Blocks,
+    Operand,
+    exact_values,
+    operand_inputs,
+    room_for,
+)
+from jaxcube.golden._random import uniform
+from jaxcube.golden._storage import Layout, is_float
+from jaxcube.golden._write import Folder, WriteOptions, write
+
+_BIAS = "input/bias_gm.bin"
+
+
+def matmul(
+    folder: Folder,
+    *,
+    m: int,
+    n: int,
+    k: int,
+    dtype: Any = "float16",
+    out_dtype: Any = None,
+    transpose_a: bool = False,
+    transpose_b: bool = False,
+    bias: bool = False,
+    scale: float | None = None,
+    offset: float | None = None,
+    hf32: bool = False,
+    range: Bounds | None = None,
+    seed: int = 0,
+    data: str = "random",
+    inputs: Folder | None = None,
+    soc: Chip = None,
+    **how: Unpack[WriteOptions],
+) -> Manifest:
+    """Write A, B, a bias if asked, the planner's tiling, and `output/golden.bin`.
+
+    The options are those of `jaxcube.matmul`. The bias is float32, or int32 for integer inputs.
+    """
+    supply, bounds = Inputs.of(seed, data, inputs, range), parse_bounds("range", range)
+    dtype = parse_dtype(dtype)
+    a = Operand("a", "input/x1_gm.bin", dtype, m, k, transpose_a)
+    b = Operand("b", "input/x2_gm.bin", dtype, n, k, not transpose_b)
+    biases = [_bias(supply, b)] if bias else []
+    abstract = [
+        a.abstract,
+        b.abstract,
+        *(jax.ShapeDtypeStruct((n,), i.layout.dtype) for i in biases),
+    ]
+    flags = {"transpose_a": transpose_a, "transpose_b": transpose_b, "hf32": hf32}
+    asked = None if out_dtype is None else parse_dtype(out_dtype, "out_dtype")
+
+    def product(rows: int, columns: int, device: Xla) -> Any:
+        widths = (
+            (a.layout(rows).shape[1], b.layout(columns).shape[1]) if a.layout().packed else None
+        )
+        options = {"scale": scale, "offset": offset, "out_dtype": asked, "device": device, **flags}
+        return partial(_product, widths=widths, **options)
+
+    def result_on(device: Xla) -> np.dtype:
+        return jax.eval_shape(product(m, n, device), *abstract)[0].dtype
+
+    def build(chunk_size: int) -> Case:
+        chip = choose_chip(soc, result_on, ("910B2", "950"))
+        device, blocks = Xla(like=chip), Blocks(a, b, chunk_size)
+        out = result_on(device)
+        plan = tiling.plan(m, n, k, dtype, chip.platform, out_dtype=out, bias=bias, **flags)
+        rule = "exact" if not is_float(dtype) else "matmul" if is_float(out) else "codes"
+        tile, core = (plan.base_m, plan.base_n), (plan.single_core_m, plan.single_core_n)
+        options = {"m": m, "n": n, "k": k, "dtype": dtype.name, "out_dtype": out.name, **flags}
+        options |= {"bias": bias, "scale": scale, "offset": offset, "range": bounds}
+        return Case(
+            "matmul",
+            options | supply.options | {"soc": chip.platform.soc_version},
+            [
+                *operand_inputs(supply, a, b, bounds, room_for(out, scale)),
+                *biases,
+                constant(TILING, np.frombuffer(plan.to_bytes(), "<i4")),
+            ],
+            {GOLDEN: Layout(out, (m, n))},
+            outputs=(Output("output", OUTPUT, GOLDEN, rule, tile=tile, core=core),),
+            steps=blocks.count,
+            step=blocks.step([GOLDEN], product(blocks.rows, blocks.columns, device), biases),
+            launch={"block_dim": plan.used_core_num},
+        )
+
+    return write(build, folder, **how)
+
+
+def _bias(supply: Inputs, b: Operand) -> Input:
+    dtype = np.dtype("f4" if is_float(b.dtype) else "i4")
+    values = uniform(dtype, -1, 1) if is_float(dtype) else uniform(dtype, -100, 100)
+    if supply.data == "exact" and is_float(dtype):
+        values = exact_values(b, dtype, EXACT_DIVISOR)
+    return supply.make(2, "bias", _BIAS, Layout(dtype, (b.outer,)), values)
+
+
+@partial(
+    jax.jit, static_argnames=("widths", "out_dtype", "transpose_a", "transpose_b", "hf32", "device")
+)
+def _product(
+    a: jax.Array, b: jax.Array, bias: Any = None, *, widths: tuple[int, int] | None, **options: Any
+) -> tuple[jax.Array]:
+    """`widths` are the row lengths of operands that are packed int4."""
+    if widths:
+        pairs = zip((a, b), widths, strict=True)
+        a, b = (ops.unpack_int4(packed, size=width).astype(jnp.int4) for packed, width in pairs)
+    return (ops.matmul(a, b, bias=bias, **options),)

@@ -1,0 +1,84 @@
+"""The two sides of a comparison without a manifest: raw files, .npy files or arrays."""
+
+import dataclasses
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxcube.core.dtypes import bit_width, parse_dtype
+from jaxcube.golden._npy import open_npy
+from jaxcube.golden._storage import Elements, InMemory, Layout, RawFile
+from jaxcube.ops import unpack_int4
+
+Sizes = tuple[int, ...] | None
+
+
+def absence(output: Any, golden: Any) -> str | None:
+    """Why the pair cannot even be opened. A raw output's layout follows from its golden's."""
+    for source, other in ((golden, output), (output, golden))[: 1 if _is_raw(output) else 2]:
+        if is_path(source) and not _size(source):
+            state = "empty" if Path(source).is_file() else "missing"
+            beside = other if is_path(other) else "the array"
+            return f"{source} is {state}: 0 bytes, where {beside} has {_size(other)} bytes"
+    return None
+
+
+def open_pair(
+    output: Any, golden: Any, dtype: np.dtype | None, golden_dtype: np.dtype | None, shape: Sizes
+) -> tuple[Elements, Elements]:
+    """A raw file takes what it is not told from the other side."""
+    if golden_dtype is None and (_is_raw(golden) or _packs(dtype)):
+        golden_dtype = dtype
+    if _is_raw(output):
+        expected = open_operand("golden", golden, golden_dtype, shape)
+        known = expected.layout.dtype if dtype is None else dtype, expected.layout.shape
+        return open_operand("output", output, *known), expected
+    actual = open_operand("output", output, dtype, shape)
+    if _is_raw(golden):
+        golden_dtype = actual.layout.dtype if golden_dtype is None else golden_dtype
+        shape = actual.layout.shape
+    return actual, open_operand("golden", golden, golden_dtype, shape)
+
+
+def open_operand(name: str, source: Any, dtype: np.dtype | None, shape: Sizes) -> Elements:
+    if _is_raw(source):
+        if dtype is None:
+            raise ValueError(f"dtype is needed to read the raw file {source}")
+        count = -(-8 * _size(source) // bit_width(dtype))
+        return RawFile(Path(source), Layout(dtype, shape or (count,)))
+    held = open_npy(Path(source), dtype) if is_path(source) else InMemory(np.atleast_1d(source))
+    own = parse_dtype(held.layout.dtype, f"the dtype of {name}")
+    if dtype is not None and dtype != own:
+        if not (_packs(dtype) and own.kind in "iu"):
+            raise TypeError(f"{name} holds {own.name}, not {dtype.name}")
+        words = held.elements(0, held.layout.size).reshape(held.layout.shape)
+        width = shape[-1] if shape and len(shape) == words.ndim else None
+        held = InMemory((np.asarray(unpack_int4(words, size=width)) & 15).view(dtype))
+    if shape is None or shape == held.layout.shape:
+        return held
+    if math.prod(shape) != held.layout.size:
+        raise ValueError(f"{name} is {held.layout}, which does not fit the shape {list(shape)}")
+    if isinstance(held, RawFile):
+        return dataclasses.replace(held, layout=Layout(own, shape))
+    return InMemory(held.array.reshape(shape))
+
+
+def is_path(source: Any) -> bool:
+    return isinstance(source, str | os.PathLike)
+
+
+def _is_raw(source: Any) -> bool:
+    return is_path(source) and Path(source).suffix.lower() != ".npy"
+
+
+def _packs(dtype: np.dtype | None) -> bool:
+    return dtype is not None and bit_width(dtype) == 4
+
+
+def _size(source: Any) -> int:
+    if not is_path(source):
+        return np.asarray(source).nbytes
+    return Path(source).stat().st_size if Path(source).is_file() else 0

@@ -1,0 +1,79 @@
+"""Inputs from Philox: element `i` depends on the seed, the input's number and `i`, and no more.
+
+The words become values in NumPy, by integer arithmetic or correctly rounded float64 operations,
+so that no compiler or device has a say in the bytes.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from jaxcube.devices import Xla
+from jaxcube.golden._case import Source
+from jaxcube.golden._storage import Layout, is_float
+from jaxcube.ops import philox
+
+_WORDS = 1 << 18  # one size for every call, so one compilation; and it fits in the cache
+
+
+@dataclasses.dataclass(frozen=True)
+class Distribution:
+    """`convert` makes one stored unit of each `lane` of random bits."""
+
+    lane: type[np.unsignedinteger[Any]]
+    convert: Callable[[np.ndarray], np.ndarray]
+
+
+def uniform(dtype: np.dtype, low: float, high: float, name: str = "range") -> Distribution:
+    """Floats between the bounds, or integers from `low` to `high` inclusive."""
+    least, most = limits(dtype)
+    if not least <= low <= high <= most or not (is_float(dtype) or low % 1 == high % 1 == 0):
+        raise ValueError(f"{name} must be values of {dtype}, {least} to {most}; got {low}, {high}")
+    if is_float(dtype):
+        lane = np.uint16 if dtype.itemsize <= 2 else np.uint32
+        width = (high - low) / (np.iinfo(lane).max + 1)
+        spread = Distribution(lane, lambda bits: (low + (bits + 0.5) * width).astype(dtype))
+        return choice(spread.convert(np.arange(1 << 16))) if lane is np.uint16 else spread
+    first, count = int(low), int(high) - int(low) + 1
+    if count <= 256:
+        return choice(np.array(range(first, first + count)).astype(dtype))
+    start, count = np.uint64(first % 2**64), min(count, 2**64 - 1)
+    return Distribution(np.uint64, lambda bits: (bits % np.uint64(count) + start).astype(dtype))
+
+
+def choice(values: np.ndarray) -> Distribution:
+    """Any of `values`, about equally often. Int4 values come packed, two to a lane."""
+    if values.dtype == ml_dtypes.int4:
+        nibbles = np.resize(values.view(np.uint8) & 15, 256)
+        values = (nibbles[None, :] | nibbles[:, None] << 4).reshape(-1)
+    table = np.resize(values, 1 << 16)
+    plain = table.view(f"u{table.itemsize}")
+    return Distribution(np.uint16, lambda bits: plain.take(bits, mode="wrap").view(table.dtype))
+
+
+def limits(dtype: np.dtype) -> tuple[Any, Any]:
+    if is_float(dtype):
+        return -float(ml_dtypes.finfo(dtype).max), float(ml_dtypes.finfo(dtype).max)
+    return int(ml_dtypes.iinfo(dtype).min), int(ml_dtypes.iinfo(dtype).max)
+
+
+def drawn(layout: Layout, distribution: Distribution, seed: int, number: int) -> Source:
+    """Input `number` takes the stream of key `seed` from counter `number * 2**96` on."""
+    per_call = _WORDS * 4 // np.dtype(distribution.lane).itemsize
+
+    def source(start: int, stop: int) -> np.ndarray:
+        units = np.empty(stop - start, layout.unit)
+        for first in range(start - start % per_call, stop, per_call):
+            counter = (number << 96) + first // per_call * (_WORDS // 4)
+            lanes = np.asarray(philox(seed, counter, _WORDS, device=Xla())).view(distribution.lane)
+            wanted = lanes[max(start - first, 0) : stop - first]
+            units[max(first - start, 0) :][: wanted.size] = distribution.convert(wanted)
+        if layout.packed and layout.shape[-1] % 2:
+            pitch = layout.stored_shape[-1]
+            units[(-1 - start) % pitch :: pitch] &= 15  # the padding of each row is zero
+        return units
+
+    return source

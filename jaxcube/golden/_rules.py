@@ -1,0 +1,309 @@
+"""The rules by name. Under each of them a NaN or an infinity must be matched exactly."""
+
+import dataclasses
+import functools
+import math
+from typing import ClassVar
+
+import ml_dtypes
+import numpy as np
+
+from jaxcube.golden._arguments import one_of
+from jaxcube.golden._differences import Differences, Errors, differences, wide
+from jaxcube.golden._storage import WINDOW, Elements, is_float
+
+_E8M0 = np.dtype(ml_dtypes.float8_e8m0fnu)
+_FP4 = np.dtype(ml_dtypes.float4_e2m1fn)
+_FP4_MAGNITUDES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
+_FP4_BLOCK = 32
+
+
+@dataclasses.dataclass(frozen=True)
+class Subject:
+    """An output and its golden, with all that a rule may consult."""
+
+    actual: Elements
+    golden: Elements
+    rtol: float = 0.0
+    atol: float = 0.0
+    hf32: bool = False
+    level: str = "L0"
+    benchmark: Elements | None = None
+    scales: tuple[Elements, Elements] | None = None  # of FP4 codes: the kernel's and the golden
+
+
+class Rule:
+    """Judges one output, window by window. This base is `exact`."""
+
+    name: ClassVar[str] = "exact"
+    step = 1  # windows are a multiple of this many elements
+
+    def __init__(self, subject: Subject) -> None:
+        self.subject = subject
+        self.dtype = subject.actual.layout.dtype
+
+    @staticmethod
+    def suits(dtype: np.dtype) -> bool:
+        return True
+
+    def __str__(self) -> str:
+        return self.name
+
+    def allowed(self, golden: np.ndarray) -> np.ndarray | float:
+        """The error that is no cause for doubt in an element."""
+        return 0.0
+
+    def mismatches(self, found: Differences) -> np.ndarray:
+        return np.ones(found.index.size, bool)
+
+    def objections(self, errors: Errors, mismatches: int) -> list[str]:
+        """Why the output fails, once all of it has been seen; nothing if it passes."""
+        return [f"{mismatches} of {errors.count} elements break the rule"] if mismatches else []
+
+
+class Tolerance(Rule):
+    name = "tolerance"
+
+    @staticmethod
+    def suits(dtype: np.dtype) -> bool:
+        return dtype not in (_E8M0, _FP4)
+
+    def __str__(self) -> str:
+        return f"{self.name} (rtol {self.subject.rtol:g}, atol {self.subject.atol:g})"
+
+    def allowed(self, golden: np.ndarray) -> np.ndarray:
+        return self.subject.atol + self.subject.rtol * np.abs(golden)
+
+    def mismatches(self, found: Differences) -> np.ndarray:
+        return np.isinf(found.error) | (found.error > self.allowed(found.golden))
+
+
+class _FloatRule(Tolerance):
+    @staticmethod
+    def suits(dtype: np.dtype) -> bool:
+        return is_float(dtype) and Tolerance.suits(dtype)
+
+    def __str__(self) -> str:
+        return self.name
+
+
+class Matmul(_FloatRule):
+    """Two units of rounding, and room for a sum that nearly cancels."""
+
+    name = "matmul"
+
+    def allowed(self, golden: np.ndarray) -> np.ndarray:
+        return 2 * float(ml_dtypes.finfo(self.dtype).eps) * np.abs(golden) + 2**-15 * self._rms
+
+    @functools.cached_property
+    def _rms(self) -> float:
+        """From an even sample, and capped so that a few huge values cannot excuse the rest."""
+        golden, run = self.subject.golden, WINDOW // 256
+        size = golden.layout.size
+        starts = range(0, size, max(run, size // 256))
+        sample = np.concatenate([wide(golden.elements(i, min(i + run, size))) for i in starts])
+        sample = np.abs(sample[np.isfinite(sample)])
+        if not sample.any():
+            return 0.0
+        median = np.quantile(sample[sample > 0], 0.5, method="lower")
+        return float(min(np.sqrt(np.square(sample).mean()), 16 * median))
+
+
+class WithinOne(Rule):
+    """Each quantized code is the golden's or next to it."""
+
+    name = "within-one"
+
+    @staticmethod
+    def suits(dtype: np.dtype) -> bool:
+        return not _FloatRule.suits(dtype)
+
+    def mismatches(self, found: Differences) -> np.ndarray:
+        return self._distance(found) > 1
+
+    def _distance(self, found: Differences) -> np.ndarray:
+        if self.dtype == _E8M0:
+            steps = np.abs(np.log2(found.actual / found.golden))
+            return np.where(np.isinf(found.error), np.inf, steps)
+        if self.dtype == _FP4:
+            return np.abs(_fp4_step(found.actual) - _fp4_step(found.golden))
+        return found.error
+
+
+class Codes(WithinOne):
+    """Within one, and only a few in any token: a kernel that truncates is within one too."""
+
+    name = "codes"
+
+    def __init__(self, subject: Subject) -> None:
+        super().__init__(subject)
+        shape = subject.golden.layout.shape
+        token = math.prod(shape[1:])
+        self.step = token if len(shape) > 1 and token <= WINDOW else min(math.prod(shape), 4096)
+        self.budget = (2 if self.dtype == _E8M0 else 8) + self.step // 100
+
+    def __str__(self) -> str:
+        return f"{self.name} (each within one, at most {self.budget} of every {self.step} differ)"
+
+    def mismatches(self, found: Differences) -> np.ndarray:
+        distance = self._distance(found)
+        counted = distance > 0
+        if self.subject.scales:
+            # Honest rounding can move a block's scale by one, and then all its codes change.
+            # Such a block is judged by its values, on the coarser of the two grids.
+            ratio = self._scale_ratio(found, *self.subject.scales)
+            moved = np.isfinite(ratio) & (ratio != 1)
+            actual, golden = (
+                found.actual * np.minimum(ratio, 1),
+                found.golden / np.maximum(ratio, 1),
+            )
+            distance = np.where(moved, np.abs(_fp4_step(actual) - _fp4_step(golden)), distance)
+            counted &= ~moved
+        token = (found.index - found.window.start) // self.step
+        crowded = np.bincount(token, weights=counted) > self.budget
+        return (distance > 1) | (counted & crowded[token])
+
+    def _scale_ratio(self, found: Differences, actual: Elements, golden: Elements) -> np.ndarray:
+        blocks = math.prod(golden.layout.shape[1:])
+        span = [end // self.step * blocks for end in (found.window.start, found.window.stop)]
+        ratios = wide(actual.elements(*span)) / wide(golden.elements(*span))
+        token, place = np.divmod(found.index - found.window.start, self.step)
+        return ratios[token * blocks + place // _FP4_BLOCK]
+
+
+def _fp4_step(values: np.ndarray) -> np.ndarray:
+    """Signed position on the grid of FP4 values."""
+    return np.copysign(np.interp(np.abs(values), _FP4_MAGNITUDES, range(8)), values)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Limits:
+    threshold: float
+    rtol: float
+    atol: float
+    cap: float
+    small_value: float
+    small_error: float
+
+
+# From the CANN operator precision standard (hicann/opbase, docs/*/ops_precision_standard).
+_CANN_LIMITS = {
+    "float16": _Limits(2**-10, 2**-9, 2**-9, 0.1, 2**-11, 2**-16),
+    "bfloat16": _Limits(2**-7, 2**-6, 2**-6, 1.0, 2**-8, 2**-16),
+    "float32": _Limits(2**-13, 2**-10, 2**-16, 0.01, 2**-14, 2**-30),
+    "hf32": _Limits(2**-11, 2**-9, 2**-10, 0.1, 2**-12, 2**-28),
+    "float8_e4m3fn": _Limits(2**-3, 2**-2, 2**-4, 1.0, 2**-4, 2**-6),
+    "float8_e5m2": _Limits(2**-2, 2**-1, 2**-3, 0.1, 2**-3, 2**-5),
+}
+LEVELS = {"L0": (10, 2, 2), "L1": (5, 1.5, 1.5), "L2": (2, 1.2, 1.2)}  # MARE, MERE, RMSE
+
+
+class _Cann(_FloatRule):
+    def __init__(self, subject: Subject) -> None:
+        super().__init__(subject)
+        hf32 = subject.hf32 and self.dtype == np.float32
+        self.limits = _CANN_LIMITS["hf32" if hf32 else self.dtype.name]
+
+    @staticmethod
+    def suits(dtype: np.dtype) -> bool:
+        return dtype.name in _CANN_LIMITS
+
+    def allowed(self, golden: np.ndarray) -> np.ndarray:
+        return 10 * self.limits.threshold * (np.abs(golden) + 1e-7)
+
+
+class CannMereMare(_Cann):
+    name = "cann-mere-mare"
+
+    def mismatches(self, found: Differences) -> np.ndarray:
+        return found.relative >= 10 * self.limits.threshold
+
+    def objections(self, errors: Errors, mismatches: int) -> list[str]:
+        threshold, reasons = self.limits.threshold, super().objections(errors, mismatches)
+        if errors.max_relative >= 10 * threshold:
+            reasons.append(f"MARE is {errors.max_relative:.3g}; the limit is {10 * threshold:.3g}")
+        if errors.mean_relative >= threshold:
+            reasons.append(f"MERE is {errors.mean_relative:.3g}; the limit is {threshold:.3g}")
+        return reasons
+
+
+class CannMixed(_Cann):
+    """99% within rtol and atol, and none beyond the larger of the cap and 32 ULP."""
+
+    name = "cann-mixed"
+    _beyond_cap = 0
+
+    def allowed(self, golden: np.ndarray) -> np.ndarray:
+        return self.limits.atol + self.limits.rtol * np.abs(golden)
+
+    def mismatches(self, found: Differences) -> np.ndarray:
+        eps = float(ml_dtypes.finfo(self.dtype).eps)
+        ulp = eps * 2 ** np.floor(np.log2(np.abs(found.golden)))
+        beyond = np.isinf(found.error) | (found.error > np.maximum(self.limits.cap, 32 * ulp))
+        self._beyond_cap += int(beyond.sum())
+        return beyond | super().mismatches(found)
+
+    def objections(self, errors: Errors, mismatches: int) -> list[str]:
+        reasons = []
+        if 100 * mismatches > errors.count:
+            reasons.append(f"{mismatches} of {errors.count} elements break the rule; 1% may")
+        if self._beyond_cap:
+            cap = f"{self.limits.cap:g} and 32 ULP"
+            reasons.append(f"{self._beyond_cap} elements are off by more than both {cap}")
+        return reasons
+
+
+class CannDual(_Cann):
+    """The kernel's errors against those of a benchmark of the same precision."""
+
+    name = "cann-dual"
+
+    def __init__(self, subject: Subject) -> None:
+        super().__init__(subject)
+        if subject.benchmark is None:
+            raise ValueError("cann-dual needs a benchmark: another result of the same precision")
+        self.benchmark = subject.benchmark
+        self.errors = [Errors(subject.golden.layout.size) for _ in ("kernel", "benchmark")]
+        self.small = [0, 0]
+
+    def __str__(self) -> str:
+        return f"{self.name} {self.subject.level}"
+
+    def mismatches(self, found: Differences) -> np.ndarray:
+        span = found.window.start, found.window.stop
+        benchmark = self.benchmark.elements(*span)
+        theirs = differences(found.window, benchmark, self.subject.golden.elements(*span))
+        for side, each in enumerate((found, theirs)):
+            small = np.abs(each.golden) < self.limits.small_value
+            self.errors[side].add(each.select(~small))
+            self.small[side] += int((each.error[small] > self.limits.small_error).sum())
+        there = wide(benchmark[found.index - found.window.start])
+        agreed = (found.actual == there) | (np.isnan(found.actual) & np.isnan(there))
+        return np.isinf(found.error) & ~agreed
+
+    def objections(self, errors: Errors, mismatches: int) -> list[str]:
+        reasons = super().objections(errors, mismatches)
+        ours, theirs = ((each.max_relative, each.mean_relative, each.rms) for each in self.errors)
+        figures = zip(
+            ("MARE", "MERE", "RMSE"), ours, theirs, LEVELS[self.subject.level], strict=True
+        )
+        for name, our, their, limit in figures:
+            if our > limit * their:
+                reasons.append(
+                    f"{name} is {our:.3g}, over {limit} times the benchmark's {their:.3g}"
+                )
+        if self.small[0] > 2 * max(self.small[1], 1):
+            reasons.append(
+                f"{self.small[0]} small values are off, over twice the benchmark's {self.small[1]}"
+            )
+        return reasons
+
+
+RULES: dict[str, type[Rule]] = {
+    rule.name: rule
+    for rule in (Rule, Tolerance, Matmul, WithinOne, Codes, CannMereMare, CannMixed, CannDual)
+}
+
+
+def rule_named(name: str) -> type[Rule]:
+    return RULES[one_of("rule", name, list(RULES))]

@@ -1,0 +1,165 @@
+"""Headerless little-endian files in C order, read and written a piece at a time."""
+
+import dataclasses
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+
+from jaxcube.core.dtypes import bit_width
+
+WINDOW = 1 << 20  # elements that a pass over a file holds at once
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """What a file holds: a tensor, then `guard` zeros that show up a kernel's overrun.
+
+    Four-bit types are packed two to a byte, the even index low, and each row is padded on its own.
+    A *unit* is what is stored: a byte of those, or one element of any other type.
+    """
+
+    dtype: np.dtype
+    shape: tuple[int, ...]
+    guard: int = 0
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape) + self.guard
+
+    @property
+    def packed(self) -> bool:
+        return bit_width(self.dtype) == 4
+
+    @property
+    def unit(self) -> np.dtype:
+        return np.dtype(np.uint8) if self.packed else self.dtype
+
+    @property
+    def stored_shape(self) -> tuple[int, ...]:
+        return (*self.shape[:-1], (self.shape[-1] + 1) // 2) if self.packed else self.shape
+
+    @property
+    def units(self) -> int:
+        return math.prod(self.stored_shape) + self.guard
+
+    @property
+    def nbytes(self) -> int:
+        return self.units * self.unit.itemsize
+
+    @property
+    def matrix(self) -> tuple[int, int]:
+        """Rows and columns, with the leading axes merged. A vector is one column."""
+        columns = self.shape[-1] if len(self.shape) > 1 else 1
+        return math.prod(self.shape) // columns, columns
+
+    def coordinate(self, index: int) -> tuple[int, ...]:
+        """The coordinate of a flat index. The guard continues the first axis."""
+        first, rest = divmod(index, math.prod(self.shape[1:]))
+        return first, *map(int, np.unravel_index(rest, self.shape[1:]))
+
+    def __str__(self) -> str:
+        text = f"{self.dtype.name} {list(self.shape)}"
+        return f"{text} + {self.guard} zeros" if self.guard else text
+
+
+class Elements(Protocol):
+    """A tensor that can be read by flat index."""
+
+    @property
+    def layout(self) -> Layout: ...
+
+    def elements(self, start: int, stop: int) -> np.ndarray: ...
+
+
+@dataclasses.dataclass(frozen=True)
+class InMemory:
+    array: np.ndarray
+
+    @property
+    def layout(self) -> Layout:
+        return Layout(self.array.dtype.newbyteorder("="), self.array.shape)
+
+    def elements(self, start: int, stop: int) -> np.ndarray:
+        flat = self.array.reshape(-1) if self.array.flags.c_contiguous else self.array.flat
+        return np.asarray(flat[start:stop], self.layout.dtype)
+
+
+@dataclasses.dataclass(frozen=True)
+class RawFile:
+    """Every call opens the file anew, so threads and processes can work on it side by side.
+
+    Nothing is memory-mapped: mapped pages would count towards the process's memory.
+    """
+
+    path: Path
+    layout: Layout
+    offset: int = 0
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        """Units `start` to `stop`."""
+        units = _aligned((1, stop - start), self.layout.unit)
+        self._transfer("rb", start, units)
+        return units[0]
+
+    def read_all(self) -> np.ndarray:
+        return self.read(0, self.layout.units).reshape(self.layout.stored_shape)
+
+    def write(self, start: int, units: np.ndarray) -> None:
+        self._transfer("r+b", start, np.ascontiguousarray(units).reshape(1, -1))
+
+    def read_block(self, rows: range, columns: range) -> np.ndarray:
+        """A block of units, with the leading axes merged into rows."""
+        block = _aligned((len(rows), len(columns)), self.layout.unit)
+        self._transfer("rb", rows.start * self.layout.stored_shape[-1] + columns.start, block)
+        return block
+
+    def write_block(self, row: int, column: int, block: np.ndarray) -> None:
+        start = row * self.layout.stored_shape[-1] + column
+        self._transfer("r+b", start, np.ascontiguousarray(block))
+
+    def elements(self, start: int, stop: int) -> np.ndarray:
+        """Elements `start` to `stop`, unpacked."""
+        if not self.layout.packed:
+            return self.read(start, stop)
+        width = self.layout.shape[-1]
+        first, last = (i + i // width * (width % 2) for i in (start, stop - 1))
+        pairs = self.read(first // 2, last // 2 + 1).astype("<u2")
+        nibbles = ((pairs | pairs << 4) & 0x0F0F).view(np.uint8)[first % 2 :][: last - first + 1]
+        if width % 2:
+            padding = slice((width - first) % (width + 1), None, width + 1)
+            nibbles = np.delete(nibbles, padding)
+        return nibbles.view(self.layout.dtype)
+
+    def _transfer(self, mode: str, start: int, block: np.ndarray) -> None:
+        unit, pitch = self.layout.unit, self.layout.stored_shape[-1]
+        assert block.dtype == unit, f"{block.dtype} does not belong in {self.layout}"
+        lines = block.reshape(1, -1) if block.shape[1] == pitch else block
+        with open(self.path, mode) as file:
+            move = file.readinto if mode == "rb" else file.write  # type: ignore[attr-defined]
+            for number, line in enumerate(lines.view(np.uint8)):
+                file.seek(self.offset + (start + number * pitch) * unit.itemsize)
+                if move(line) != line.size:
+                    raise OSError(f"{self.path} ends early: it changed while it was being read")
+
+
+def spans(total: int, step: int) -> Iterator[range]:
+    """`range(total)` in pieces of `step`."""
+    return (range(start, min(start + step, total)) for start in range(0, total, step))
+
+
+def bits(values: np.ndarray) -> np.ndarray:
+    return values.view(f"u{values.itemsize}")
+
+
+def is_float(dtype: np.dtype) -> bool:
+    return "float" in dtype.name
+
+
+def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """An empty array on a 64-byte boundary, which JAX on the CPU takes without a copy."""
+    nbytes = math.prod(shape) * dtype.itemsize
+    raw = np.empty(nbytes + 64, np.uint8)
+    return raw[-raw.ctypes.data % 64 :][:nbytes].view(dtype).reshape(shape)

@@ -1,0 +1,78 @@
+"""The files of catlass's W4A8 example (hicann/catlass, examples/32_w4a8_matmul)."""
+
+from functools import partial
+from typing import Any, Unpack
+
+import jax
+import jax.numpy as jnp
+import ml_dtypes
+import numpy as np
+
+from jaxcube import ops
+from jaxcube.devices import Xla
+from jaxcube.golden._arguments import Bounds, parse_bounds
+from jaxcube.golden._case import OUTPUT, Case, Chip, choose_chip
+from jaxcube.golden._inputs import Inputs
+from jaxcube.golden._manifest import Manifest, Output
+from jaxcube.golden._product import Blocks, Operand, operand_inputs, room_for
+from jaxcube.golden._storage import Layout
+from jaxcube.golden._write import Folder, WriteOptions, write
+
+# Despite its name, inputC.dat is the float16 golden.
+_GOLDENS = {"data/inputC.dat": np.dtype("f2"), "data/expected.dat": np.dtype("f4")}
+
+
+def w4a8(
+    folder: Folder,
+    *,
+    m: int,
+    n: int,
+    k: int,
+    scale: float = 1.5,
+    transpose_a: bool = False,
+    transpose_b: bool = False,
+    saturate: bool = False,
+    range: Bounds | None = None,
+    seed: int = 0,
+    data: str = "random",
+    inputs: Folder | None = None,
+    soc: Chip = None,
+    **how: Unpack[WriteOptions],
+) -> Manifest:
+    """Write int8 A, packed int4 B, and `(A @ B) * scale` in float16 and float32, under `data/`.
+
+    `saturate` makes a float16 result that overflows 65504, not infinite.
+    """
+    supply, bounds = Inputs.of(seed, data, inputs, range), parse_bounds("range", range)
+    a = Operand("a", "data/inputA.dat", np.dtype("i1"), m, k, transpose_a)
+    b = Operand("b", "data/inputB.dat", np.dtype(ml_dtypes.int4), n, k, not transpose_b)
+    room = room_for(np.dtype("f2"), scale)
+    flags = {"transpose_a": transpose_a, "transpose_b": transpose_b, "saturate": saturate}
+    product = partial(_product, scale=np.float32(scale), **flags)
+
+    def check(device: Xla) -> None:
+        jax.eval_shape(partial(product, n=n, device=device), a.abstract, b.abstract)
+
+    def build(chunk_size: int) -> Case:
+        chip = choose_chip(soc, check, ("910B2",))
+        device, blocks = Xla(like=chip), Blocks(a, b, chunk_size)
+        options = {"m": m, "n": n, "k": k, "scale": scale, **flags, "range": bounds}
+        return Case(
+            "w4a8",
+            options | supply.options | {"soc": chip.platform.soc_version},
+            operand_inputs(supply, a, b, bounds, room),
+            {path: Layout(dtype, (m, n)) for path, dtype in _GOLDENS.items()},
+            outputs=(Output("output", OUTPUT, next(iter(_GOLDENS)), "exact"),),
+            steps=blocks.count,
+            step=blocks.step(list(_GOLDENS), partial(product, n=blocks.columns, device=device)),
+        )
+
+    return write(build, folder, **how)
+
+
+@partial(jax.jit, static_argnames=("n", "transpose_a", "transpose_b", "saturate", "device"))
+def _product(
+    a: jax.Array, b: jax.Array, scale: jax.Array, *, saturate: bool, **options: Any
+) -> tuple[jax.Array, jax.Array]:
+    wide = ops.w4a8_matmul(a, b, scale, out_dtype=jnp.float32, **options)
+    return (jnp.clip(wide, -65504, 65504) if saturate else wide).astype(jnp.float16), wide

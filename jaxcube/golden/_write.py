@@ -1,0 +1,180 @@
+"""Turns a case into a complete folder, or leaves the folder as it was."""
+
+import bisect
+import contextlib
+import dataclasses
+import itertools
+import os
+import shutil
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import TypedDict
+
+import jax
+import ml_dtypes
+import numpy as np
+
+from jaxcube.golden._arguments import whole
+from jaxcube.golden._case import Case, Files
+from jaxcube.golden._manifest import MANIFEST, File, Manifest, checksum
+from jaxcube.golden._staging import publish, staged, staging
+from jaxcube.golden._storage import WINDOW, RawFile, bits, is_float, spans
+from jaxcube.golden._workers import in_step, run_steps
+
+Folder = str | os.PathLike[str]
+Progress = Callable[[int, int], None]
+CHUNK_SIZE = 8 << 20
+
+
+class WriteOptions(TypedDict, total=False):
+    """What every writer takes besides its op's options.
+
+    chunk_size: about how many bytes of a file one step handles.
+    force: replace files in the way that no earlier run wrote.
+    progress: called with the steps done and the steps in all.
+    """
+
+    chunk_size: int
+    force: bool
+    progress: Progress | None
+
+
+def write(
+    build: Callable[[int], Case],
+    folder: Folder,
+    chunk_size: int = CHUNK_SIZE,
+    force: bool = False,
+    progress: Progress | None = None,
+) -> Manifest:
+    """Write the case that `build` makes for a chunk size. Every process calls this alike."""
+    folder, chunk_size = Path(folder), whole("chunk_size", chunk_size, 64, 2**30)
+    leader = jax.process_index() == 0
+    with in_step("build"):
+        case = build(chunk_size)
+    planned = _planned_files(case, folder)
+    files = {file.path: RawFile(staged(folder, file.path), file.layout) for file in planned}
+    together = partial(in_step, f"{case.command} {chunk_size}")
+    phases = [_input_steps(case, files, chunk_size), (partial(case.step, files), case.steps)]
+    total, counter = sum(count for _, count in phases), itertools.count(1)
+
+    def done() -> None:
+        if progress:
+            progress(min(next(counter) * jax.process_count(), total), total)
+
+    with contextlib.ExitStack() as stack:
+        with together():
+            if leader:
+                stack.enter_context(staging(folder))
+                _check_space(folder, sum(file.layout.nbytes for file in planned))
+                obsolete = _check_way_is_clear(folder, planned, force)
+                for file in files.values():
+                    with open(file.path, "wb") as handle:
+                        handle.truncate(file.layout.nbytes)
+        for step, count in phases:
+            with together():
+                run_steps(step, count, done)
+                if not leader:
+                    _flush(files)
+        with together():
+            if leader:
+                sealed = _sealed(planned, files)
+                manifest = Manifest(
+                    case.op, case.command, case.options, sealed, case.outputs, case.launch
+                )
+                staged(folder, MANIFEST).write_text(manifest.to_json(), encoding="utf-8")
+                for output in case.outputs:
+                    (folder / output.path).parent.mkdir(exist_ok=True)
+                publish(folder, [file.path for file in sealed if not file.users_own], obsolete)
+    return Manifest.read(folder)
+
+
+def _planned_files(case: Case, folder: Path) -> list[File]:
+    inputs = [
+        File(each.path, "input", each.layout, users_own=_is_at(each.origin, folder / each.path))
+        for each in case.inputs
+    ]
+    return inputs + [File(path, "golden", layout) for path, layout in case.goldens.items()]
+
+
+def _is_at(origin: Path | None, place: Path) -> bool:
+    return origin is not None and place.exists() and place.samefile(origin)
+
+
+def _input_steps(case: Case, files: Files, chunk_size: int) -> tuple[Callable[[int], None], int]:
+    starts = [
+        range(0, each.layout.units, chunk_size // each.layout.unit.itemsize) for each in case.inputs
+    ]
+    firsts = [0, *itertools.accumulate(map(len, starts))]
+
+    def step(number: int) -> None:
+        which = bisect.bisect(firsts, number) - 1
+        each, start = case.inputs[which], starts[which][number - firsts[which]]
+        stop = min(start + starts[which].step, each.layout.units)
+        files[each.path].write(start, each.source(start, stop))
+
+    return step, firsts[-1]
+
+
+def _check_space(folder: Path, needed: int) -> None:
+    if needed > (free := shutil.disk_usage(folder).free):
+        raise OSError(
+            f"not enough free disk space in {folder}: the files need {needed:,} bytes, "
+            f"and {free:,} are free"
+        )
+
+
+def _check_way_is_clear(folder: Path, planned: list[File], force: bool) -> list[str]:
+    """Refuse to replace what no earlier run wrote. Returns the earlier files that must go."""
+    paths = {file.path for file in planned}
+    try:
+        earlier = [file for file in Manifest.read(folder).files if not file.users_own]
+        ours = {MANIFEST}
+    except ValueError:
+        earlier, ours = [], set()
+    # An input that was changed since is the user's work. A changed golden is only damaged.
+    ours |= {
+        file.path
+        for file in earlier
+        if (file.role == "golden" and file.path in paths) or not file.flaw(folder)
+    }
+    for path in (MANIFEST, *(file.path for file in planned if not file.users_own)):
+        if (folder / path).is_dir():
+            raise ValueError(f"{folder / path} is a folder, and a file must go there")
+        if os.path.lexists(folder / path) and path not in ours and not force:
+            raise ValueError(
+                f"{folder / path} is in the way, and `jaxcube golden` did not write it: move it, "
+                "choose another folder, or replace it with --force"
+            )
+    return sorted(ours - paths - {MANIFEST})
+
+
+def _sealed(planned: list[File], files: Files) -> tuple[File, ...]:
+    """The entries of the manifest, from the bytes as they are read back."""
+
+    def seal(file: File) -> File:
+        stored = files[file.path]
+        non_finite = _count_non_finite(stored) if file.role == "golden" else 0
+        return dataclasses.replace(file, sha256=checksum(stored.path), non_finite=non_finite)
+
+    with ThreadPoolExecutor() as pool:
+        sealed = pool.map(seal, planned)
+        _flush(files)
+        return tuple(sealed)
+
+
+def _flush(files: Files) -> None:
+    for file in files.values():
+        with open(file.path, "r+b") as handle:
+            os.fsync(handle.fileno())
+
+
+def _count_non_finite(file: RawFile) -> int:
+    dtype = file.layout.dtype
+    if file.layout.packed or not is_float(dtype):
+        return 0
+    info = ml_dtypes.finfo(dtype)
+    exponent = ((1 << info.nexp) - 1) << info.nmant
+    windows = (bits(file.read(span.start, span.stop)) for span in spans(file.layout.units, WINDOW))
+    return sum(int(np.count_nonzero(window & exponent == exponent)) for window in windows)
