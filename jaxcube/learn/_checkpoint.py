@@ -1,0 +1,73 @@
+"""jaxcube's own checkpoint: one safetensors file, which holds any layer as it is."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from jaxcube.learn import _files as files
+from jaxcube.learn._layers import QuantLinear
+from jaxcube.learn._transform import Transform
+from jaxcube.ops import Quantized
+
+FILE = "jaxcube.safetensors"
+VERSION = "1"
+
+
+def save(folder: files.Folder, layers: Mapping[str, Any]) -> None:
+    """Write `QuantLinear` layers, and plain arrays such as folded norms, by name.
+
+    An earlier checkpoint in `folder` is replaced in one step, or if anything fails, kept.
+    """
+    quantized, tensors = files.split_entries(layers)
+    for name, layer in quantized.items():
+        transform = layer.transform
+        parts = {
+            "weight": layer.weight.values,
+            "weight_scale": layer.weight.scale,
+            "bias": layer.bias,
+            "p1": transform.p1,
+            "p2": transform.p2,
+            "channel_scale": transform.channel_scale,
+            "clip_ratio": transform.clip_ratio,
+        }
+        files.add_parts(tensors, name, parts)
+    paddings = {name: layer.transform.padding for name, layer in quantized.items()}
+    metadata = {"jaxcube_version": VERSION, "layers": json.dumps(paddings)}
+    with files.replacing(Path(folder, FILE)) as partial:
+        files.write_tensors(partial, tensors, metadata)
+
+
+def load(folder: files.Folder) -> dict[str, Any]:
+    """What `save` wrote: the layers, and the plain arrays as NumPy arrays."""
+    path = Path(folder, FILE)
+    if not Path(folder).exists():
+        raise FileNotFoundError(f"there is no checkpoint folder {folder}")
+    if not path.is_file():
+        raise ValueError(
+            f"{folder} is not a jaxcube checkpoint: it must be a folder that holds {FILE} "
+            "(import_vllm_ascend reads vllm-ascend's layout)"
+        )
+    tensors, metadata = files.read_tensors(path)
+    layers = {}
+    for name, padding in _paddings(path, metadata).items():
+        values, scale, p1, p2, clip_ratio = (
+            files.take(tensors, f"{name}.{part}")
+            for part in ("weight", "weight_scale", "p1", "p2", "clip_ratio")
+        )
+        channel_scale, bias = (tensors.pop(f"{name}.{p}", None) for p in ("channel_scale", "bias"))
+        transform = Transform(p1, p2, channel_scale, clip_ratio, padding)  # type: ignore[arg-type]
+        layer = QuantLinear(transform, Quantized(values, scale), bias)  # type: ignore[arg-type]
+        layers[name] = files.checked(name, layer)
+    return layers | tensors
+
+
+def _paddings(path: Path, metadata: dict[str, str]) -> dict[str, int]:
+    if "jaxcube_version" not in metadata:
+        raise ValueError(f"{path} is not a jaxcube checkpoint: it has no format version")
+    if (version := metadata["jaxcube_version"]) != VERSION:
+        raise ValueError(f"{path} has format version {version}; this jaxcube reads {VERSION}")
+    try:
+        return {name: int(padding) for name, padding in json.loads(metadata["layers"]).items()}
+    except (AttributeError, KeyError, TypeError, ValueError):
+        raise ValueError(f"{path} is damaged: its list of layers cannot be read") from None

@@ -1,0 +1,70 @@
+"""Improving a transform on a sample of tokens: a search for its clip ratio, and gradient steps."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxcube.learn._closed_form import CLIP
+from jaxcube.learn._extra import optax
+from jaxcube.learn._layers import FakeQuantLinear
+from jaxcube.learn._parameters import Parameters
+from jaxcube.learn._statistics import Sample
+from jaxcube.learn._transform import Transform, deployable
+
+_CLIPS = np.linspace(1, 0.56, 12, dtype=np.float32)
+_BATCH = 512
+_TINY = 1e-30
+
+
+def log_noise(errors: Array, weights: Array | None = None) -> Array:
+    """A loss from each token's squared error: the log of their sum, plus the mean of their logs.
+
+    By the sum alone, one huge token would decide everything; by the logs alone, it would be lost.
+    """
+    weights = jnp.ones_like(errors) if weights is None else weights
+    typical = weights @ jnp.log(errors + _TINY) / jnp.maximum(weights.sum(), 1)
+    return jnp.log(weights @ errors + _TINY) + typical
+
+
+@jax.jit
+def search_clip(transform: Transform, w: Array, sample: Sample) -> Transform:
+    x = sample.x.astype(jnp.float32)
+    z, rows = transform(x), transform.for_weights()(w)
+
+    def noise(clip: Array) -> Array:
+        difference = transform.replace(clip_ratio=clip)(x, bits=4) - z
+        errors = jnp.square(jnp.einsum("ti,oi->to", difference, rows)).sum(1)
+        # The weights' own rounding will add about this, whatever the ratio.
+        floor = 0.008 * jnp.square(z).mean(1) * jnp.square(rows).sum()
+        return log_noise(errors + floor, sample.weights)
+
+    return transform.replace(clip_ratio=jnp.asarray(_CLIPS)[lax.map(noise, _CLIPS).argmin()])
+
+
+@jax.jit(static_argnames="steps")
+def descend(
+    start: Transform, w: Array, sample: Sample, ties: Array | None, rate: float, steps: int
+) -> Transform:
+    x = sample.x.astype(jnp.float32)
+    wanted = x @ w.T
+    optimiser = optax.adam(optax.cosine_decay_schedule(rate, steps))
+    # Every n-th token by priority, so that each batch holds large and small ones.
+    stride = -(-len(x) // _BATCH)
+
+    def loss(parameters: Parameters, batch: Array) -> Array:
+        layer = FakeQuantLinear(parameters.move(start, ties=ties), w, weight_clip=CLIP)
+        errors = jnp.square(layer(x[batch]) - wanted[batch]).sum(1)
+        return log_noise(errors, sample.weights[batch])
+
+    def step(carry: tuple[Parameters, optax.OptState], index: Array) -> tuple[tuple, None]:
+        parameters, state = carry
+        batch = index % stride + stride * jnp.arange(len(x) // stride)
+        gradient = jax.grad(loss)(parameters, batch)
+        with jax.numpy_dtype_promotion("standard"):  # optax raises floats to integer powers
+            updates, state = optimiser.update(gradient, state)
+        return (optax.apply_updates(parameters, updates), state), None
+
+    zeros = Parameters.zeros(start)
+    (parameters, _), _ = lax.scan(step, (zeros, optimiser.init(zeros)), jnp.arange(steps))
+    return deployable(parameters.move(start, ties=ties))

@@ -1,0 +1,113 @@
+"""From float weights to int4 codes: to nearest, with searched clips, or by GPTQ."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.scipy.linalg import cho_solve
+
+from jaxcube.core.packing import pad_to_multiple
+from jaxcube.learn._layers import TOP
+from jaxcube.learn._statistics import Sample, Statistics
+from jaxcube.learn._transform import Transform
+from jaxcube.ops import Quantized, pack_int4
+
+_ROW_CLIPS = np.linspace(1, 0.55, 10, dtype=np.float32)
+_BLOCK = 32  # columns that GPTQ rounds between two matrix products
+# Damping, in units of a typical token's energy: a floor, and a share for each channel per token.
+_DAMPING, _DAMPING_IF_FEW = 0.03, 0.6
+
+
+@jax.jit
+def nearest(transform: Transform, w: Array, clip_ratio: Array | float) -> Quantized:
+    return transform.for_weights().replace(clip_ratio=clip_ratio).quantize(w)
+
+
+@jax.jit
+def searched(transform: Transform, w: Array) -> Quantized:
+    """To nearest, each row with the clip ratio that leaves it the least error."""
+    return nearest(transform, w, _row_clips(transform.for_weights()(w)))
+
+
+@jax.jit(static_argnames="search")
+def gptq(
+    transform: Transform, w: Array, statistics: Statistics, sample: Sample, search: bool
+) -> Quantized:
+    """Codes for the least output error on *quantized* tokens (GPTQ: arXiv:2210.17323).
+
+    A quantized token is taken to be the token times a gain, plus white noise. The best float
+    weights for such input are a Wiener filter of `w`, and those are what is rounded.
+    """
+    rows = transform.for_weights()(w)
+    gain, noise, typical = _quantizer_model(transform, sample)
+    count = statistics.count.astype(jnp.float32)
+    moments = transform(transform(statistics.gram / count).T)
+    mean = jnp.diag(moments).mean()
+    # A few huge tokens must not set the level of noise and damping for all the rest.
+    unit = jnp.clip(2 * typical, mean / 100, mean)
+    damping = _DAMPING + _DAMPING_IF_FEW * transform.size / count
+    eye = jnp.eye(transform.size, dtype=jnp.float32)
+    lower = jnp.linalg.cholesky(jnp.where(mean > 0, moments / unit, 0) + (noise + damping) * eye)
+    rows = (rows - noise * cho_solve((lower, True), rows.T).T) / gain
+    scale = _scales(rows, _row_clips(rows) if search else transform.clip_ratio)
+    codes = _round_with_feedback(_in_steps(rows, scale), lower / jnp.diag(lower)[None])
+    return Quantized(pack_int4(codes.astype(jnp.int8)), scale)
+
+
+def _quantizer_model(transform: Transform, sample: Sample) -> tuple[Array, Array, Array]:
+    """The gain, the noise relative to the signal, and the median energy of a channel."""
+    x = sample.x.astype(jnp.float32)
+    z, q = transform(x), transform(x, bits=4)
+    energy = jnp.square(z).mean(1)
+    weights = jnp.where(energy > 0, sample.weights / sample.weights.sum() / energy, 0)
+    gain = weights @ (q * z).mean(1)
+    gain = jnp.where(gain > 0, gain, 1)
+    noise = weights @ jnp.square(q / gain - z).mean(1)
+    order = jnp.argsort(energy)
+    below = jnp.cumsum(sample.weights[order])
+    return gain, noise, energy[order[jnp.argmax(below >= below[-1] / 2)]]
+
+
+def _round_with_feedback(steps: Array, feedback: Array) -> Array:
+    """Round the columns from last to first, each shifted to make up for the errors so far."""
+    size = steps.shape[1]
+    columns = pad_to_multiple(steps.T, _BLOCK, 0)
+    feedback = pad_to_multiple(pad_to_multiple(feedback, _BLOCK, 0), _BLOCK, 1)
+
+    def round_block(errors: Array, start: Array) -> tuple[Array, Array]:
+        block = lax.dynamic_slice_in_dim(columns, start, _BLOCK)
+        shares = lax.dynamic_slice_in_dim(feedback, start, _BLOCK, 1)
+
+        def round_column(shifted: Array, at: tuple[Array, Array, Array]) -> tuple[Array, Array]:
+            index, column, share = at
+            code = _codes(shifted[index])
+            return shifted + jnp.outer(share, column - code), code
+
+        within = jnp.arange(_BLOCK), block, lax.dynamic_slice_in_dim(shares, start, _BLOCK)
+        _, codes = lax.scan(round_column, block + shares.T @ errors, within, reverse=True)
+        return lax.dynamic_update_slice_in_dim(errors, block - codes, start, 0), codes
+
+    starts = jnp.arange(0, len(columns), _BLOCK)
+    _, codes = lax.scan(round_block, jnp.zeros_like(columns), starts, reverse=True)
+    return codes.reshape(columns.shape)[:size].T
+
+
+def _row_clips(rows: Array) -> Array:
+    unclipped = _in_steps(rows, _scales(rows, 1.0))
+
+    def error(clip: Array) -> Array:
+        return jnp.square(_codes(unclipped / clip) * clip - unclipped).sum(1)
+
+    return jnp.asarray(_ROW_CLIPS)[lax.map(error, _ROW_CLIPS).argmin(0)]
+
+
+def _scales(rows: Array, clip_ratio: Array | float) -> Array:
+    return jnp.abs(rows).max(1) * clip_ratio / TOP
+
+
+def _in_steps(rows: Array, scale: Array) -> Array:
+    return jnp.where(scale[:, None] > 0, rows / scale[:, None], 0)
+
+
+def _codes(steps: Array) -> Array:
+    return jnp.clip(jnp.round(steps), -TOP - 1, TOP)
