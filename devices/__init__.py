@@ -4,6 +4,7 @@ from jaxcube.core.errors import BufferOverflowError, UnsupportedError
 from jaxcube.devices._ascend import Ascend
 from jaxcube.devices._base import Device
 from jaxcube.devices._flat_quant_host import FlatQuantPlan
+from jaxcube.devices._hopper import Hopper
 from jaxcube.devices._registry import backends, default_device, resolve
 from jaxcube.devices._xla import Xla
 from jaxcube.tiling import PlatformInfo
@@ -13,6 +14,7 @@ __all__ = [
     "BufferOverflowError",
     "Device",
     "FlatQuantPlan",
+    "Hopper",
     "PlatformInfo",
     "UnsupportedError",
     "Xla",

@@ -9,10 +9,11 @@ import jax
 
 from jaxcube.devices._ascend import Ascend
 from jaxcube.devices._base import Device
+from jaxcube.devices._hopper import Hopper
 from jaxcube.devices._xla import Xla
 
 ENTRY_POINT_GROUP = "jaxcube.devices"
-_BUILT_IN: dict[str, Callable[[], Device]] = {"xla": Xla}
+_BUILT_IN: dict[str, Callable[[], Device]] = {"xla": Xla, "hopper": Hopper}
 
 # A user context is part of the key of every jit cache; a plain global would be traced in once.
 _default = jax.make_user_context(Xla())
