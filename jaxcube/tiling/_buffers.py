@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxcube.tiling._integers import Ints, round_up
+from jaxcube.tiling._integers import Ints, ceil_div, round_up
 from jaxcube.tiling._problem import FRACTAL, SECTOR, Operand, Problem
 from jaxcube.tiling._record import CubeTiling
 
 ACCUMULATOR_BYTES = 4
 SCALE_WORD_BYTES = 8
+_UB_BANKS = 16
 _HAS_BIAS_TABLE = ("310B", "910B", "950")
 CONVERTS_IN_UB = ("910", "310P", "310B")
 
@@ -70,13 +71,16 @@ def buffers(t: Any, problem: Problem) -> dict[str, BufferUse]:
 def _ub_bytes(t: Any, problem: Problem) -> Ints:
     """The older chips mend ragged rows in UB, and the oldest pass the result through it."""
     ragged: Ints = 0
-    for operand, free, k, base in (
-        (problem.a, t.m, t.ka, t.base_m),
-        (problem.b, t.n, t.kb, t.base_n),
+    for operand, free, k, share, base in (
+        (problem.a, t.m, t.ka, t.single_core_m, t.base_m),
+        (problem.b, t.n, t.kb, t.single_core_n, t.base_n),
     ):
-        inner, rows = (k, base) if operand.k_is_inner else (free, t.base_k)
-        if operand.format == "ND" and inner % operand.c0:
-            ragged = np.maximum(ragged, rows * SECTOR)
+        if operand.format == "ND" and not operand.in_l1:
+            pitch, row, rows = (
+                (k, t.single_core_k, base) if operand.k_is_inner else (free, share, t.base_k)
+            )
+            is_ragged = (pitch % operand.c0 != 0) | (row % operand.c0 != 0)
+            ragged = np.maximum(ragged, is_ragged * rows * SECTOR)
     if problem.platform.family == "310B" or problem.out_in_ub:
         return ragged
     size = problem.out_dtype.itemsize
@@ -91,12 +95,21 @@ def conversion_bytes(t: Any, problem: Problem) -> Ints:
     largest = t.base_n * max(
         t.is_bias * problem.bias_dtype.itemsize, (a.dtype == np.int8) * SCALE_WORD_BYTES
     )
-    for piece in (
-        block_bytes(a, t.base_m, t.base_k) * t.step_m * t.step_ka * (a.format == "ND"),
-        block_bytes(b, t.base_n, t.base_k) * t.step_n * t.step_kb * (b.format == "ND"),
-        t.base_m * t.base_n * problem.out_dtype.itemsize * converts_result,
+    largest = np.maximum(
+        largest, t.base_m * t.base_n * problem.out_dtype.itemsize * converts_result
+    )
+    for operand, free, step, step_k in (
+        (a, t.base_m, t.step_m, t.step_ka),
+        (b, t.base_n, t.step_n, t.step_kb),
     ):
-        largest = np.maximum(largest, piece)
+        if operand.format == "ND":
+            depth = t.base_k
+            if problem.template == "MDL":
+                free, depth = free * step, depth * step_k
+            rows, row = (free, depth) if operand.k_is_inner else (depth, free)
+            # Rows that would all start in one bank of UB are each padded by a fractal's width.
+            row = row + FRACTAL * (ceil_div(row, FRACTAL) % _UB_BANKS == 0)
+            largest = np.maximum(largest, block_bytes(operand, rows, row))
     return largest
 
 

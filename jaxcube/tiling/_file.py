@@ -6,6 +6,8 @@ import os
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from jaxcube.core.dtypes import parse_dtype
 from jaxcube.tiling._platform import PlatformInfo
 from jaxcube.tiling._problem import describe
@@ -49,7 +51,8 @@ def as_document(tiling: CubeTiling, **options: Any) -> dict[str, Any]:
     for name, value in options.items():
         if name.endswith("dtype") and value is not None:
             value = parse_dtype(value).name
-        plain.setdefault(name, getattr(value, "name", value))
+        if name != "platform":  # enums go by name; NumPy's integers and tuples become JSON's
+            plain[name] = np.asarray(getattr(value, "name", value)).tolist()
     return {"format_version": FORMAT_VERSION, "problem": plain, "tiling": tiling.to_dict()}
 
 

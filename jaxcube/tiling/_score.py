@@ -19,9 +19,11 @@ from jaxcube.tiling._request import Request
 _PLAIN_EFFICIENCY, _PLAIN_LATENCY = 85 / 110, 200
 _WEIGHTS = np.array([2, 1, 1, 1, 1, 0.2])  # of the readings, in their order
 _CAUTION = 6  # the power of each shortfall: the higher, the more the worst one decides
-# Among near equals, prefer slack in every unit, fewer cores, two buffers in L1, cuts on fractals.
+# Among near equals, prefer slack in every unit, fewer cores, two buffers in L1, and aligned cuts:
+# shares on fractals, and rows of L1 tiles on 256 bytes, as the vendor's newer tiler has them.
 _SLACK_WEIGHT, _CYCLES_PER_CORE = 0.05, 1
 _SINGLE_BUFFER_MARGIN, _STALL_MARGIN, _RAGGED_CUT_MARGIN = 0.005, 0.1, 0.01
+_RAGGED_ROW_MARGIN, _ROW_BITS = 0.01, 8 * 256
 
 
 def score(t: Any, request: Request) -> Floats:
@@ -39,6 +41,12 @@ def score(t: Any, request: Request) -> Floats:
     margin += _SINGLE_BUFFER_MARGIN * _single_buffers(t)
     for share, extent in zip((t.single_core_m, t.single_core_n), request.extents, strict=False):
         margin += _RAGGED_CUT_MARGIN * ((share % FRACTAL != 0) & (share < extent))
+    for operand, share, free, depth in (
+        (problem.a, t.single_core_m, t.step_m * t.base_m, t.step_ka * t.base_k),
+        (problem.b, t.single_core_n, t.step_n * t.base_n, t.step_kb * t.base_k),
+    ):
+        row, whole = (depth, t.single_core_k) if operand.k_is_inner else (free, share)
+        margin += _RAGGED_ROW_MARGIN * ((row * operand.bits % _ROW_BITS != 0) & (row < whole))
     if problem.platform.family in CONVERTS_IN_UB:  # the kernel's owner must find this much UB
         margin += conversion_bytes(t, problem) > problem.platform.usable_ub_size
     return margin * (_WEIGHTS @ shortfalls**_CAUTION) ** (1 / _CAUTION)

@@ -13,6 +13,7 @@ import numpy as np
 
 from jaxcube.tiling._buffers import (
     ACCUMULATOR_BYTES,
+    CONVERTS_IN_UB,
     SCALE_WORD_BYTES,
     block_bytes,
     buffers,
@@ -22,7 +23,7 @@ from jaxcube.tiling._buffers import (
 from jaxcube.tiling._cost import turns
 from jaxcube.tiling._integers import Ints, ceil_div, round_up
 from jaxcube.tiling._l1_tiles import FEW_RECIPES, MANY_RECIPES, Recipes, with_l1_tiles
-from jaxcube.tiling._problem import FRACTAL
+from jaxcube.tiling._problem import FRACTAL, SECTOR
 from jaxcube.tiling._request import Bounds, Request
 from jaxcube.tiling._rules import k_tiles_nest
 from jaxcube.tiling._score import score
@@ -125,6 +126,8 @@ def _with_base_k(table: Table, request: Request, divisors: Sequence[int]) -> Tab
             8 * l1_room // (copies_a * a_bits + copies_b * b_bits),
         ]
     )
+    if chip.family in CONVERTS_IN_UB:  # mending ragged rows takes a sector of UB for each
+        most = np.minimum(most, chip.usable_ub_size // (4 * SECTOR))
     k = np.minimum(table["single_core_k"], request.extents[2])
     most = np.minimum(most, round_up(k, problem.k_multiple)) // divisor
     table["base_k"] = base_k = _block_size(k, most, request.bases[2], 1)

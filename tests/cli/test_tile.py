@@ -1,0 +1,93 @@
+import dataclasses
+import json
+
+import pytest
+from typer.testing import CliRunner
+
+from jaxcube import tiling
+from jaxcube.cli import app
+
+
+def tile(*arguments):
+    return CliRunner().invoke(app, ["tile", *map(str, arguments)])
+
+
+def test_the_report():
+    result = tile(2048, 128, 2048, "--soc", "910B2", "--dtype", "fp16")
+    t = tiling.plan(2048, 128, 2048)
+    assert result.exit_code == 0
+    for text in (
+        f"baseM {t.base_m}",
+        "L0C",
+        "####",
+        f"{tiling.estimate(t).time_us:.2f} us",
+        "Legal",
+    ):
+        assert text in result.stdout
+
+
+def test_options_reach_the_planner(tmp_path):
+    flags = "--soc 950 --cores 8 --dtype int8 --out-dtype half --transpose-b --bias --base-k 64"
+    result = tile(512, 512, 512, *flags.split(), "--b-format", "nz", "--json", "-o", tmp_path / "t")
+    options = {"out_dtype": "f16", "transpose_b": True, "bias": True, "b_format": "NZ"}
+    t = tiling.plan(512, 512, 512, "int8", "950", 8, base_k=64, **options)
+    assert json.loads(result.stdout)["tiling"] == t.to_dict()
+    assert (tmp_path / "t").read_bytes() == t.to_bytes()
+
+
+def test_json_remembers_its_problem_and_flags_override_it(tmp_path):
+    path = tmp_path / "切分 [bold].json"
+    planned = tile(4096, 4096, 4096, "--dtype", "int8", "--soc", "950", "-o", path)
+    checked = tile("--check", path)
+    assert (checked.exit_code, checked.stdout) == (0, planned.stdout)
+    wider = tile("--check", path, "--dtype", "float32")
+    assert wider.exit_code == 1
+    assert "rule B1" in wider.stdout
+
+
+@pytest.mark.parametrize(
+    ("change", "rule"), [({"base_m": 100}, "A1"), ({"base_k": 0}, "P"), ({"m": 4096}, "C2")]
+)
+def test_an_illegal_tiling_exits_with_1(tmp_path, change, rule):
+    path = tmp_path / "t.bin"
+    path.write_bytes(dataclasses.replace(tiling.plan(512, 512, 512), **change).to_bytes())
+    result = tile("--check", path)
+    assert result.exit_code == 1
+    assert f"rule {rule}" in result.stdout
+    assert rule in [
+        v["rule"] for v in json.loads(tile("--check", path, "--json").stdout)["violations"]
+    ]
+
+
+def test_notes_say_what_the_kernel_must_do(tmp_path):
+    assert "intrinsicsCheck" in tile(16, 128256, 64).stdout
+    assert "zero the result first" in tile(16, 16, 16384, "--split-k").stdout
+    assert "note" not in tile(64, 64, 64, "--cores", 1, "-o", tmp_path / "t").stdout
+    assert "unless the caller loops" in tile(128, 64, 64, "--check", tmp_path / "t").stdout
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("", "three sizes"),
+        ("16 16", "got 2 sizes"),
+        ("0 16 16", "m must be positive"),
+        ("16 -5 16", "-5"),
+        ("16 16 16 --soc 910B", "ambiguous"),
+        ("16 16 16 --soc 950 --dtype int4", "cannot multiply int4"),
+        ("16 16 16 --dtype float17", "dtype must be one of"),
+        ("16 16 16 --soc bare.ini", "SoC_version is missing"),
+        ("512 512 512 --base-m 256 --base-n 256", "rule B3"),
+        ("16 16 16 -o absent/t.bin", "absent"),
+        ("--check short.bin", "short.bin: a tiling is 200 bytes (50 int32 values), got 199"),
+        ("--check absent.bin", "absent.bin"),
+        ("--check short.bin --base-m 16", "cannot go with --check"),
+    ],
+)
+def test_bad_input_is_one_line(tmp_path, monkeypatch, arguments, message):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "short.bin").write_bytes(bytes(199))
+    (tmp_path / "bare.ini").write_text("[version]\n")
+    result = tile(*arguments.split())
+    assert (result.exit_code, result.stdout, result.stderr.count("\n")) == (2, "", 1)
+    assert message in result.stderr

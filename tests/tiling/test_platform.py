@@ -1,0 +1,117 @@
+import dataclasses
+
+import pytest
+
+from jaxcube.tiling import PlatformInfo, SocVersion
+
+INI = """\
+# 平台
+[version]
+SoC_version=Ascend910B3
+Short_SoC_version=Ascend910B
+[SoCInfo]
+ai_core_cnt=20
+cube_core_cnt=20
+vector_core_cnt=40
+core_type_list=CubeCore,VectorCore
+memory_size=
+l2_size=201326592
+[AICoreSpec]
+cube_freq=1800
+l0_a_size=65536
+l0_b_size=65536
+l0_c_size=131072
+l1_size = 524288  # bytes
+ub_size=196608
+bt_size=1024
+[AICoreMemoryRates]
+l1_to_l0_a_rate=512
+ddr_rate=32
+"""
+
+
+@pytest.mark.parametrize(
+    ("name", "spellings"),
+    [
+        ("Ascend910B2", ["910B2", "ascend910b2", "Ascend 910B2", " 910b2 "]),
+        ("Ascend950", ["950", "910_95", "Ascend910_95"]),
+        ("Ascend910B4-1", ["910b4-1"]),
+        ("Ascend910_9391", ["910_9391"]),
+    ],
+)
+def test_spellings(name, spellings):
+    assert {PlatformInfo.named(s).soc_version for s in spellings} == {name}
+
+
+def test_vague_names_list_the_chips():
+    with pytest.raises(ValueError, match=r"ambiguous.*910B-gen1, 910B1, 910B2"):
+        PlatformInfo.named("910B")
+    with pytest.raises(ValueError, match=r"unknown chip 'H100'.*910A.*950"):
+        PlatformInfo.named("H100")
+
+
+def test_the_table_agrees_with_the_vendors_files(shared_json):
+    rows = shared_json("platforms.json")["platforms"]
+    assert len(rows) == len(PlatformInfo.names())
+    for row in rows:
+        chip = PlatformInfo.named(row["name"] + "-gen1" * (row["name"] == "Ascend910B"))
+        sizes, usable = row["physical_bytes"], row["get_core_mem_size"]
+        for buffer in ("l1", "l0a", "l0b", "l0c", "ub", "l2", "fixpipe"):
+            assert getattr(chip, f"{buffer}_size") == sizes[buffer]
+        assert chip.bt_size == sizes["bias_table"]
+        assert (chip.usable_l1_size, chip.usable_ub_size) == (usable["l1"], usable["ub"])
+        assert (chip.cube_cores, chip.vector_cores) == (row["core_num_aic"], row["core_num_aiv"])
+        assert chip.clock_mhz == row["cube_freq_mhz"]
+        assert chip.hf32_mantissa_bits == row["hf32_mantissa_bits"]
+        for rate in ("ddr_rate", "l2_read_rate", "l2_write_rate"):
+            assert getattr(chip, rate) == row["ini_rates_bytes_per_cycle"][rate]
+        inputs = {dtype.name.split("_")[0] for dtype in chip.matmul_dtypes}
+        assert inputs == row["macs_per_cycle_per_core"].keys() - {"hf32", "mxfp4"}
+
+
+@pytest.mark.parametrize(
+    ("name", "family", "cores"),
+    [("toy", "910B", 24), ("Ascend910B4", "910B", 20), (SocVersion.ASCEND310P, "310P", 8)],
+)
+def test_a_hand_made_platform_is_used_as_given(name, family, cores):
+    chip = PlatformInfo(name, 4096, 2048, 2048, 2048, 1024)
+    assert (chip.family, chip.cube_cores, chip.usable_l1_size) == (family, cores, 4096)
+    assert len({chip, dataclasses.replace(chip), dataclasses.replace(chip, l1_size=512)}) == 2
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"l1_size": 0}, {"l0a_size": None}, {"ub_size": 1.5}, {"cube_cores": 10**6}, {"family": "x"}],
+)
+def test_nonsense_is_refused(change):
+    with pytest.raises((ValueError, TypeError), match=next(iter(change))):
+        dataclasses.replace(PlatformInfo.named("910B2"), **change)
+
+
+def test_ini_as_windows_saves_it(tmp_path):
+    path = tmp_path / "我的 chip.ini"
+    path.write_bytes(INI.replace("\n", "\r\n").encode("utf-8-sig"))
+    assert PlatformInfo.from_ini(path) == PlatformInfo.named("910B3")
+
+
+def test_the_short_name_tells_the_first_generation_910b(tmp_path):
+    text = INI.replace("=Ascend910B\n", "=Ascend910\n").replace("910B3", "910B")
+    (tmp_path / "a.ini").write_text(text.replace("CubeCore,VectorCore", "AICore"), "utf-8")
+    chip = PlatformInfo.from_ini(tmp_path / "a.ini")
+    assert (chip.family, chip.vector_cores, chip.reserved_size) == ("910", 20, 0)
+    assert chip.l1_to_l0a_rate == 512
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("l0_c_size=131072\n", "", r"l0_c_size is missing from the section \[AICoreSpec\]"),
+        ("=196608", "=192K", "ub_size .* whole number, got '192K'"),
+        ("=Ascend910B\n", "=Kirin\n", "'Kirin'"),
+        ("[version]\n", "", "no section headers"),
+    ],
+)
+def test_a_bad_ini_names_the_cause(tmp_path, old, new, message):
+    (tmp_path / "bad.ini").write_text(INI.replace(old, new), "utf-8")
+    with pytest.raises(ValueError, match=f"bad.ini: .*{message}"):
+        PlatformInfo.from_ini(tmp_path / "bad.ini")

@@ -1,0 +1,75 @@
+import dataclasses
+import json
+import struct
+
+import numpy as np
+import pytest
+
+from jaxcube import tiling
+from jaxcube.tiling import CubeTiling
+
+COUNTING = struct.pack("<50i", *range(-1, 49))
+
+
+def test_bytes_round_trip_in_the_kernels_order():
+    t = CubeTiling.from_bytes(COUNTING)
+    assert (t.used_core_num, t.base_m, t.iterate_order, t.step_ka) == (-1, 7, 16, 25)
+    assert (t.db_l0c, t.batch_num) == (31, 47)
+    assert t.to_bytes() == COUNTING
+    assert CubeTiling.from_bytes(np.frombuffer(COUNTING, "<i4")) == t
+
+
+def test_field_names_are_the_vendors(shared_json):
+    names = shared_json("vendor_tilings.json")["tiling_fields"]
+    t = CubeTiling.from_bytes(COUNTING)
+    assert t.to_dict() == dict(zip(names, range(-1, 49), strict=True))
+    assert CubeTiling.from_dict(t.to_dict()) == CubeTiling.from_dict(dataclasses.asdict(t)) == t
+
+
+def test_bad_records():
+    t = CubeTiling.from_bytes(COUNTING)
+    with pytest.raises(ValueError, match=r"200 bytes .* got 192"):
+        CubeTiling.from_bytes(COUNTING[:192])
+    with pytest.raises(ValueError, match="base_m must be from"):
+        dataclasses.replace(t, base_m=2**31)
+    with pytest.raises(TypeError, match="base_m must be an integer"):
+        dataclasses.replace(t, base_m=16.0)
+    with pytest.raises(ValueError, match="no field 'baseQ'"):
+        CubeTiling.from_dict({"baseQ": 1})
+    with pytest.raises(ValueError, match="lacks N, Ka"):
+        CubeTiling.from_dict({"M": 1})
+    with pytest.raises(ValueError, match="twice"):
+        CubeTiling.from_dict(t.to_dict() | {"base_m": 16})
+
+
+def test_files_round_trip(tmp_path):
+    options = {"dtype": np.int8, "platform": "950", "b_format": tiling.CubeFormat.NZ}
+    options["cores"] = np.int64(4)
+    t = tiling.plan(64, 64, 64, **options)
+    tiling.save(tmp_path / "t.bin", t, **options)
+    tiling.save(tmp_path / "t.json", t, **options)
+    assert (tmp_path / "t.bin").read_bytes() == t.to_bytes()
+    assert tiling.load(tmp_path / "t.bin") == (t, {})
+    chip = tiling.PlatformInfo.named("950")
+    expected = {"dtype": "int8", "platform": chip, "b_format": "NZ", "cores": 4}
+    assert tiling.load(tmp_path / "t.json") == (t, expected)
+
+    (tmp_path / "bare.JSON").write_text(json.dumps(t.to_dict()), "utf-8-sig")
+    assert tiling.load(tmp_path / "bare.JSON") == (t, {})
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("{", "Expecting"),
+        ("[1]", "expected an object"),
+        ('{"format_version": 2, "tiling": {}}', "format_version is 2"),
+        ('{"problem": {"bias": "no"}, "tiling": {}}', "bias must be True or False"),
+        (" " * 2**20 + "{}", "more than 1 MiB"),
+    ],
+    ids=range(5),
+)
+def test_bad_json(tmp_path, text, message):
+    (tmp_path / "t.json").write_text(text)
+    with pytest.raises(ValueError, match=f"t.json: .*{message}"):
+        tiling.load(tmp_path / "t.json")
