@@ -11,10 +11,10 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxcube.learn import _arguments as check
-from jaxcube.learn import _rounding
 from jaxcube.learn._closed_form import CLIP, closed_form
 from jaxcube.learn._layers import QuantLinear
 from jaxcube.learn._refine import descend, log_noise, search_clip
+from jaxcube.learn._rounding import for_noisy_input, quantize, row_clips, weight_rows
 from jaxcube.learn._statistics import Sample, Statistics, chunks
 from jaxcube.learn._transform import Transform, check_invertible, deployable
 from jaxcube.ops import Quantized, quant_matmul
@@ -103,32 +103,36 @@ def _candidates(
 ) -> Iterator[QuantLinear]:
     """The starting point, and then whatever may improve on it."""
     few = statistics.sample(_SEARCH_TOKENS)
+    fixed = np.full(len(w), CLIP, np.float32)
     for transform in transforms:
+        rows = weight_rows(transform, w)
         if transform is transforms[0] or not search:
-            yield QuantLinear(transform, _rounding.nearest(transform, w, CLIP))
+            yield QuantLinear(transform, quantize(rows, fixed))
         if search:
-            transform = search_clip(transform, w, few)
-            yield QuantLinear(transform, _rounding.searched(transform, w))
+            transform = search_clip(transform, rows, few)
+            yield QuantLinear(transform, quantize(rows, row_clips(rows)))
         if gptq:
-            yield QuantLinear(transform, _rounding.gptq(transform, w, statistics, few, search))
+            rows, feedback = for_noisy_input(transform, rows, statistics, few)
+            clips = row_clips(rows) if search else fixed
+            yield QuantLinear(transform, quantize(rows, clips, feedback))
 
 
 def _best(candidates: list[QuantLinear], w: Array, ends: np.ndarray, sample: Sample) -> QuantLinear:
     """The least noisy of the candidates that serve every weight as well as the first one does."""
     if len(candidates) == 1:
         return candidates[0]
-    by_token: list[list[Array]] = [[] for _ in candidates]
+    by_token: list[list[np.ndarray]] = [[] for _ in candidates]
     by_row = np.zeros((len(candidates), len(w)))
     for size, chunk in chunks(sample):
         wanted = jnp.inner(chunk.x.astype(jnp.float32), w)
         for i, candidate in enumerate(candidates):
             tokens, rows = _squared_errors(candidate, chunk, wanted)
-            by_token[i].append(tokens[:size])
+            by_token[i].append(np.asarray(tokens)[:size])
             by_row[i] += np.asarray(rows)
     by_weight = np.add.reduceat(by_row, [0, *ends[:-1]], axis=1)
     allowed = [0, *np.flatnonzero((by_weight <= by_weight[0]).all(1))]
     return candidates[
-        min(allowed, key=lambda i: float(log_noise(jnp.concatenate(by_token[i]), sample.weights)))
+        min(allowed, key=lambda i: float(log_noise(np.concatenate(by_token[i]), sample.weights)))
     ]
 
 

@@ -16,6 +16,7 @@ from jaxcube.learn._transform import Transform, deployable
 
 CLIP = 0.8  # near the best ratio for a few thousand Gaussian values in four bits
 _ROUNDS = 3
+_LONGEST = 2.0**14  # of a scaled token: the operator's float16 results then stay well below 65504
 
 
 @jax.jit(static_argnames="scaled")
@@ -31,6 +32,8 @@ def closed_form(statistics: Statistics, w: Array, ties: Array | None, scaled: bo
         of_x, of_w = (relative(tie(e, ties)) for e in (jnp.diag(gram), jnp.square(w).sum(0)))
         log_scale = jnp.log(of_w / (of_x + doubt)) / 4
         scale = jnp.exp(log_scale - log_scale.mean())
+        kept = pad_to_multiple(statistics.kept, m * n).astype(jnp.float32) * scale[None]
+        scale *= jnp.minimum(_LONGEST / jnp.linalg.norm(kept, axis=1).max(), 1)
         gram, w = gram * scale[None] * scale[:, None], w / scale[None]
 
     def balance(gram: Array, w: Array, other: Array) -> Array:

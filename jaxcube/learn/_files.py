@@ -106,7 +106,7 @@ def _check(layer: QuantLinear) -> None:
     for part, array in {"weight_scale": scale, "bias": layer.bias}.items():
         if array is not None and array.shape != rows:
             raise ValueError(f"{part} must have shape {rows}, got {array.shape}")
-        if array is not None and not np.isfinite(array).all():
+        if array is not None and not np.isfinite(np.asarray(array)).all():
             raise ValueError(f"{part} must be finite; it holds NaN or infinity")
     clip = np.asarray(transform.clip_ratio, np.float32)
     if clip.shape not in ((), rows[:-1]) or not ((clip > 0) & (clip <= 1)).all():

@@ -25,7 +25,7 @@ def fold(previous: Any, layers: Any, *, ties: ArrayLike | None = None) -> tuple[
         layers: one layer, or a pytree of layers with one channel scale.
         ties: for each channel, the output of `previous` that feeds it, as given to `calibrate`.
     """
-    readers, layout = jax.tree.flatten(layers, _is_layer)
+    readers = jax.tree.leaves(layers, _is_layer)
     if not readers or not all(map(_is_layer, readers)):
         raise TypeError("layers must be a QuantLinear or a FakeQuantLinear, or a pytree of them")
     first = readers[0].transform
@@ -35,7 +35,7 @@ def fold(previous: Any, layers: Any, *, ties: ArrayLike | None = None) -> tuple[
         return previous, layers
     scale = _by_source(jnp.asarray(first.channel_scale, jnp.float32)[: first.width], ties)
     folded = jax.tree.map(lambda part: _scaled(part, scale), previous, is_leaf=_is_layer)
-    return folded, layout.unflatten(map(_unscaled, readers))
+    return folded, jax.tree.map(_unscaled, layers, is_leaf=_is_layer)
 
 
 def _is_layer(node: Any) -> bool:

@@ -39,7 +39,9 @@ class QuantLinear:
     def replace(self, **changes: Any) -> "QuantLinear":
         return dataclasses.replace(self, **changes)
 
-    def twin(self, dtype: DTypeLike = jnp.float32, *, activation_bits: int | None = 4) -> Any:
+    def twin(
+        self, dtype: DTypeLike = jnp.float32, *, activation_bits: int | None = 4
+    ) -> "FakeQuantLinear":
         """A `FakeQuantLinear` with this layer's codes, for activations of `dtype`.
 
         With more than four bits, activations are no longer clipped: it would cost more than the

@@ -17,6 +17,7 @@ _BATCH = 512
 _TINY = 1e-30
 
 
+@jax.jit
 def log_noise(errors: Array, weights: Array | None = None) -> Array:
     """A loss from each token's squared error: the log of their sum, plus the mean of their logs.
 
@@ -28,9 +29,9 @@ def log_noise(errors: Array, weights: Array | None = None) -> Array:
 
 
 @jax.jit
-def search_clip(transform: Transform, w: Array, sample: Sample) -> Transform:
+def search_clip(transform: Transform, rows: Array, sample: Sample) -> Transform:
     x = sample.x.astype(jnp.float32)
-    z, rows = transform(x), transform.for_weights()(w)
+    z = transform(x)
 
     def noise(clip: Array) -> Array:
         difference = transform.replace(clip_ratio=clip)(x, bits=4) - z

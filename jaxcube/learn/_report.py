@@ -9,7 +9,7 @@ from jax.typing import ArrayLike
 
 from jaxcube.learn import _arguments as check
 from jaxcube.learn._layers import FakeQuantLinear, QuantLinear
-from jaxcube.learn._rounding import nearest
+from jaxcube.learn._rounding import quantize, weight_rows
 from jaxcube.learn._statistics import chunks
 from jaxcube.learn._transform import Transform
 
@@ -43,7 +43,8 @@ def report(layer: QuantLinear | FakeQuantLinear, x: ArrayLike, w: ArrayLike) -> 
     p1, p2 = (jnp.eye(len(p), dtype=jnp.float32) for p in (rotation.p1, rotation.p2))
     with check.offline():
         plain = [
-            QuantLinear(t, nearest(t, w, 1.0)) for t in (rotation, rotation.replace(p1=p1, p2=p2))
+            QuantLinear(t, quantize(weight_rows(t, w), 1.0))
+            for t in (rotation, rotation.replace(p1=p1, p2=p2))
         ]
         layers = [layer.replace(bias=None), *plain]
         energies = []

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.scipy.linalg import cho_solve
+from jax.typing import ArrayLike
 
 from jaxcube.core.packing import pad_to_multiple
 from jaxcube.learn._layers import TOP
@@ -19,26 +20,38 @@ _DAMPING, _DAMPING_IF_FEW = 0.03, 0.6
 
 
 @jax.jit
-def nearest(transform: Transform, w: Array, clip_ratio: Array | float) -> Quantized:
-    return transform.for_weights().replace(clip_ratio=clip_ratio).quantize(w)
+def weight_rows(transform: Transform, w: Array) -> Array:
+    return transform.for_weights()(w)
 
 
 @jax.jit
-def searched(transform: Transform, w: Array) -> Quantized:
-    """To nearest, each row with the clip ratio that leaves it the least error."""
-    return nearest(transform, w, _row_clips(transform.for_weights()(w)))
+def row_clips(rows: Array) -> Array:
+    """For each row, the clip ratio that leaves the least error once it is rounded to nearest."""
+    unclipped, _ = _in_steps(rows, 1.0)
+
+    def error(clip: Array) -> Array:
+        return jnp.square(_codes(unclipped / clip) * clip - unclipped).sum(1)
+
+    return jnp.asarray(_ROW_CLIPS)[lax.map(error, _ROW_CLIPS).argmin(0)]
 
 
-@jax.jit(static_argnames="search")
-def gptq(
-    transform: Transform, w: Array, statistics: Statistics, sample: Sample, search: bool
-) -> Quantized:
-    """Codes for the least output error on *quantized* tokens (GPTQ: arXiv:2210.17323).
+@jax.jit
+def quantize(rows: Array, clip_ratio: ArrayLike, feedback: Array | None = None) -> Quantized:
+    """Round to nearest, or with the `feedback` of `for_noisy_input`, by GPTQ (arXiv:2210.17323)."""
+    steps, scale = _in_steps(rows, clip_ratio)
+    codes = _codes(steps) if feedback is None else _round_with_feedback(steps, feedback)
+    return Quantized(pack_int4(codes.astype(jnp.int8)), scale)
 
-    A quantized token is taken to be the token times a gain, plus white noise. The best float
-    weights for such input are a Wiener filter of `w`, and those are what is rounded.
+
+@jax.jit
+def for_noisy_input(
+    transform: Transform, rows: Array, statistics: Statistics, sample: Sample
+) -> tuple[Array, Array]:
+    """The best float rows for quantized tokens, and how each column can offset later ones' errors.
+
+    A quantized token is taken to be the token times a gain, plus white noise. The best rows for
+    such input are a Wiener filter of the given ones.
     """
-    rows = transform.for_weights()(w)
     gain, noise, typical = _quantizer_model(transform, sample)
     count = statistics.count.astype(jnp.float32)
     moments = transform(transform(statistics.gram / count).T)
@@ -49,9 +62,7 @@ def gptq(
     eye = jnp.eye(transform.size, dtype=jnp.float32)
     lower = jnp.linalg.cholesky(jnp.where(mean > 0, moments / unit, 0) + (noise + damping) * eye)
     rows = (rows - noise * cho_solve((lower, True), rows.T).T) / gain
-    scale = _scales(rows, _row_clips(rows) if search else transform.clip_ratio)
-    codes = _round_with_feedback(_in_steps(rows, scale), lower / jnp.diag(lower)[None])
-    return Quantized(pack_int4(codes.astype(jnp.int8)), scale)
+    return rows, lower / jnp.diag(lower)[None]
 
 
 def _quantizer_model(transform: Transform, sample: Sample) -> tuple[Array, Array, Array]:
@@ -92,21 +103,10 @@ def _round_with_feedback(steps: Array, feedback: Array) -> Array:
     return codes.reshape(columns.shape)[:size].T
 
 
-def _row_clips(rows: Array) -> Array:
-    unclipped = _in_steps(rows, _scales(rows, 1.0))
-
-    def error(clip: Array) -> Array:
-        return jnp.square(_codes(unclipped / clip) * clip - unclipped).sum(1)
-
-    return jnp.asarray(_ROW_CLIPS)[lax.map(error, _ROW_CLIPS).argmin(0)]
-
-
-def _scales(rows: Array, clip_ratio: Array | float) -> Array:
-    return jnp.abs(rows).max(1) * clip_ratio / TOP
-
-
-def _in_steps(rows: Array, scale: Array) -> Array:
-    return jnp.where(scale[:, None] > 0, rows / scale[:, None], 0)
+def _in_steps(rows: Array, clip_ratio: ArrayLike) -> tuple[Array, Array]:
+    """The rows in units of their scales, and the scales."""
+    scale = jnp.abs(rows).max(1) * clip_ratio / TOP
+    return jnp.where(scale[:, None] > 0, rows / scale[:, None], 0), scale
 
 
 def _codes(steps: Array) -> Array:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
@@ -90,16 +91,13 @@ class Statistics:
         with check.offline():
             for size, chunk in chunks((x, error)):
                 statistics = _add(statistics, *chunk, size)
-        if not jnp.isfinite(jnp.trace(statistics.gram)):
+        if not np.isfinite(float(jnp.trace(statistics.gram))):
             raise ValueError("x is too large: the sum of its squares overflows float32")
         return statistics
 
     def sample(self, limit: int | None = None) -> Sample:
         """At most `limit` tokens, weighted so that sums over them estimate those over all."""
-        x = self.kept[:limit]
-        norms = jnp.linalg.norm(x.astype(jnp.float32), axis=1)
-        # Priority sampling: Duffield, Lund and Thorup, Journal of the ACM 54(6), 2007.
-        return Sample(x, jnp.where(norms > 0, jnp.maximum(self.priority[len(x)] / norms, 1), 0))
+        return _sample(self.kept, self.priority, limit)
 
     def correction(self) -> Array:
         """What to add to `w`, `[out, in]`, to explain the errors given to `add`.
@@ -141,7 +139,7 @@ def _add(old: Statistics, x: Array, error: Array | None, size: Array) -> Statist
     if error is not None:
         error = error.astype(jnp.float32)
         cross, energy = error.T @ wide, jnp.square(error).sum()
-        if old.cross is not None:
+        if old.cross is not None and old.error_energy is not None:
             cross, energy = cross + old.cross, energy + old.error_energy
     return Statistics(
         count=old.count + jnp.asarray(size, jnp.int32),
@@ -151,6 +149,14 @@ def _add(old: Statistics, x: Array, error: Array | None, size: Array) -> Statist
         cross=cross,
         error_energy=energy,
     )
+
+
+@jax.jit(static_argnums=2)
+def _sample(kept: Array, priority: Array, limit: int | None) -> Sample:
+    """Priority sampling: Duffield, Lund and Thorup, Journal of the ACM 54(6), 2007."""
+    x = kept[:limit]
+    norms = jnp.linalg.norm(x.astype(jnp.float32), axis=1)
+    return Sample(x, jnp.where(norms > 0, jnp.maximum(priority[len(x)] / norms, 1), 0))
 
 
 @jax.jit

@@ -130,7 +130,8 @@ def check_invertible(transform: Transform, dtype: DTypeLike = jnp.float32) -> No
             )
     if (scale := transform.channel_scale) is not None:
         _check_scale_shape(transform)
-        if not is_traced(scale) and not (np.isfinite(scale) & (np.asarray(scale) != 0)).all():
+        values = np.ones(()) if is_traced(scale) else np.asarray(scale)
+        if not (np.isfinite(values) & (values != 0)).all():
             raise ValueError("channel_scale is singular: it must be finite and nowhere zero")
 
 

@@ -1,0 +1,116 @@
+"""`learn.calibrate` against the FlatQuant paper's training, on six linears of SmolLM2-135M.
+
+Each linear gets 2048 tokens to calibrate on and 1024 others to be scored on, stored as float16.
+The peer is that training written in torch, for one linear: factors as two Cayley rotations round
+a diagonal, a channel scale, learned clips, and 200 AdamW steps of 512 tokens. It runs once.
+Options for `calibrate` can be tried without it: python -m benchmarks.learn '{"steps": 30}'
+"""
+
+import json
+import sys
+import time
+
+import numpy as np
+
+from benchmarks.timing import print_row, race
+from examples.llama import text
+from examples.llama.model import MODEL, embed, fetch, linear_inputs, read_model, run_block
+from jaxcube import learn
+
+LINEARS = [
+    (3, "self_attn.q_proj"),
+    (3, "mlp.down_proj"),
+    (15, "self_attn.q_proj"),
+    (15, "mlp.up_proj"),
+    (28, "mlp.up_proj"),
+    (28, "mlp.down_proj"),
+]
+OFFSETS = [200_000, 1_200_000, 2_200_000, 3_200_000, 900_000, 2_700_000]  # four, then two held out
+
+
+def linears():
+    folder, words = fetch(MODEL), text.bible()
+    model, encode = read_model(folder), text.encoder(folder)
+    stream = [embed(model, encode(words[start : start + 8000])[:512]) for start in OFFSETS]
+    for i, block in enumerate(model.blocks):
+        for name in (name for index, name in LINEARS if index == i):
+            inputs = [linear_inputs(model.config, block, h) for h in stream]
+            x = np.concatenate([x for each in inputs for names, x in each.items() if name in names])
+            x, w = (np.float32(np.float16(a)) for a in (x, block[name].weight))
+            yield f"{i} {name}", x[:2048], x[2048:], w
+        stream = [run_block(model.config, block, h) for h in stream]
+
+
+def trained_in_torch(x, w, steps=200):
+    import torch
+
+    torch.manual_seed(0)
+    x, w, sizes = torch.tensor(x), torch.tensor(w), learn.factorize(x.shape[1])
+    free = [torch.linalg.qr(torch.randn(2, n, n))[0].contiguous() for n in sizes]
+    diagonals = [torch.ones(n) for n in sizes]
+    scale = (w.abs().amax(0) ** 0.7 / x.abs().amax(0) ** 0.3).clamp(min=1e-5)
+    clips = [torch.full((2, rows, 1), 4.0) for rows in (1, len(w))]
+
+    def rounded(z, clip):
+        high, low = clip.sigmoid()
+        step = torch.maximum(high * z.amax(1, True), -low * z.amin(1, True)) / 7
+        u = z / step
+        return (u + (u.round() - u).detach()).clamp(-8, 7) * step
+
+    def factor(free, diagonal):
+        half = (free.tril() - free.tril().mT) / 2
+        u, v = torch.linalg.solve(torch.eye(len(diagonal)) - half, torch.eye(len(diagonal)) + half)
+        return u * diagonal @ v.T, u / diagonal @ v.T
+
+    def layer(x):
+        (left, left_w), (right, right_w) = map(factor, free, diagonals)
+        z = left.T @ ((x * scale).view(-1, *sizes) @ right)
+        rows = left_w.T @ ((w / scale).view(-1, *sizes) @ right_w)
+        return rounded(z.flatten(1), clips[0]) @ rounded(rows.flatten(1), clips[1]).T
+
+    groups = {5e-3: [*free, *diagonals, scale], 5e-2: clips}
+    optimiser = torch.optim.AdamW(
+        [{"params": [p.requires_grad_() for p in ps], "lr": rate} for rate, ps in groups.items()]
+    )
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, steps, 5e-6)
+    batches = list(zip(x.split(512), (x @ w.T).split(512), strict=True))
+    for step in range(steps):
+        batch, wanted = batches[step % len(batches)]
+        loss = (layer(batch) - wanted).square().mean()
+        optimiser.zero_grad()
+        (loss / loss.detach()).backward()
+        optimiser.step()
+        schedule.step()
+    return lambda x: layer(torch.tensor(x)).detach().numpy()
+
+
+def sqnr(layer, x, w):
+    wanted = x @ w.T
+    return 10 * float(np.log10(np.square(wanted).sum() / np.square(layer(x) - wanted).sum()))
+
+
+def measure(x, held_out, w, options):
+    seconds = race({"ours": lambda: learn.calibrate(x, w, **options or {})})["ours"] / 1e3
+    cells = [*learn.report(learn.calibrate(x, w, **options or {}), held_out, w).layer, seconds]
+    if options is None:
+        start = time.perf_counter()
+        peer = trained_in_torch(x, w)
+        elapsed = time.perf_counter() - start
+        cells += [sqnr(peer, held_out, w), elapsed, elapsed / seconds]
+    return cells
+
+
+def main():
+    cases = list(linears())
+    for options in [json.loads(word) for word in sys.argv[1:]] or [None]:
+        peer = ["training, dB", "training, s", "speed-up"] if options is None else []
+        print_row(options or "linear", "dB", "median token, dB", "s", *peer, header=True)
+        rows = []
+        for name, *data in cases:
+            rows.append(measure(*data, options))
+            print_row(name, *rows[-1])
+        print_row("mean", *(f"{mean:.2f}" for mean in np.mean(rows, 0)))
+
+
+if __name__ == "__main__":
+    main()
