@@ -1,5 +1,6 @@
 """The command tree, and the exit status: 0 success, 1 a comparison failed, 2 bad usage or input."""
 
+import gc
 import signal
 import sys
 from typing import Any
@@ -43,6 +44,7 @@ for command in (compare, tile, devices):
 
 def main() -> None:
     """The console script."""
+    gc.freeze()  # sweeping JAX's modules again and again takes a fifth of a small run
     # Unwind on `kill` as on Ctrl-C, so that half-written files are cleared away.
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     app(prog_name="jaxcube")

@@ -45,7 +45,7 @@ def parse_bounds(name: str, value: Bounds | None) -> tuple[float, float] | None:
     if value is None:
         return None
     try:
-        low, high = _each(value, r"[\s,:]+", float)
+        low, high = _each(value, r"[\s,:]+", _real)
     except ValueError:
         low = high = math.nan
     if not -math.inf < low <= high < math.inf:
@@ -59,6 +59,11 @@ def one_of(name: str, value: str, choices: Sequence[str]) -> str:
         if str(value).strip().lower().replace("_", "-") == choice.lower():
             return choice
     raise ValueError(f"{name} must be one of {', '.join(choices)}; got {value!r}")
+
+
+def _real(value: Any) -> float:
+    """Whole numbers stay integers, since float64 cannot hold every int64."""
+    return int(value) if str(value).lstrip("+-").isdecimal() else float(value)
 
 
 def _each(value: Any, separator: str, convert: Callable[[Any], _Number]) -> tuple[_Number, ...]:

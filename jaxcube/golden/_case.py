@@ -52,6 +52,9 @@ class Case:
     launch: dict[str, int] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
+        for name, value in self.options.items():
+            if isinstance(value, np.generic):  # which JSON cannot hold
+                self.options[name] = value.item()
         if self.options.get("data") == "exact":
             exact = (dataclasses.replace(each, rule="exact", rtol=0.0) for each in self.outputs)
             object.__setattr__(self, "outputs", tuple(exact))

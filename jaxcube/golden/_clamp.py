@@ -1,5 +1,6 @@
 """The inputs and the golden of Ascend C's Clamp example."""
 
+from functools import partial
 from typing import Any, Unpack
 
 import jax
@@ -72,9 +73,9 @@ def clamp(
     ranges = {name: parse_bounds(name, each) for name, each in given.items()}
     layout, tensors = Layout(dtype, (data_size,)), _TENSOR_BOUNDS[mode]
 
-    def run(x: Any, low: Any, high: Any, device: Xla) -> jax.Array:
+    def run(device: Xla, *operands: Any) -> jax.Array:
         with jax.enable_x64(dtype.itemsize == 8):
-            return ops.clamp(x, low, high, device=device)
+            return ops.clamp(*operands, device=device)
 
     def build(chunk_size: int) -> Case:
         piece = even_step(max(count, 1), chunk_size // dtype.itemsize)
@@ -83,7 +84,7 @@ def clamp(
             shapes = [(piece,) * tensor for tensor in (True, *tensors)]
             with jax.enable_x64(dtype.itemsize == 8):
                 operands = [jax.ShapeDtypeStruct(shape, dtype) for shape in shapes]
-                jax.eval_shape(lambda *operands: run(*operands, device), *operands)
+                jax.eval_shape(partial(run, device), *operands)
 
         def step(files: Files, number: int) -> None:
             start, stop = number * piece, min((number + 1) * piece, count)
@@ -93,7 +94,7 @@ def clamp(
                 else files[path].read(0, 1).reshape(())
                 for path, tensor in zip(_PATHS.values(), (True, *tensors), strict=True)
             )
-            files[GOLDEN].write(start, np.asarray(run(x, low, high, device))[: stop - start])
+            files[GOLDEN].write(start, np.asarray(run(device, x, low, high))[: stop - start])
 
         chip = choose_chip(soc, check, ("950",))
         device = Xla(like=chip)

@@ -96,7 +96,7 @@ def _whole_file_faults(probe: _Probe) -> Iterator[Fault]:
 
     def explains(values: np.ndarray) -> bool:
         # Zeros agree with zeros in any order, which proves nothing.
-        return probe.wrong(values) * 20 <= wrong and np.count_nonzero(bits(values)) * 4 >= wrong
+        return probe.wrong(values) * 20 <= wrong <= 4 * int(np.count_nonzero(bits(values)))
 
     if (swapped := _with_nibbles_swapped(probe, actual)) is not None and explains(swapped):
         yield Fault("nibbles", "swapped nibbles: the even index belongs in the low four bits")
@@ -203,7 +203,7 @@ def _confined_to_tiles(evidence: Evidence) -> Fault | None:
         tiles = guess
     if not tiles:
         return None
-    touched = np.argwhere(tiles.counts)
+    touched = np.argwhere(tiles.counts).tolist()
     axes = range(min(len(evidence.layout.shape), 2))
     extents = [
         [tiles.extent(axis, at[axis], at[axis]) for axis in axes] for at in touched[: _LISTED + 1]

@@ -13,6 +13,7 @@ import numpy as np
 from jaxcube import ops
 from jaxcube.core.dtypes import parse_dtype
 from jaxcube.devices import Ascend, FlatQuantPlan, Xla
+from jaxcube.devices._flat_quant_host import Host
 from jaxcube.golden._arguments import (
     Bounds,
     Shape,
@@ -78,7 +79,8 @@ def flat_quant(
     if len(sizes := parse_shape(shape)) != 3:
         raise ValueError(f"shape must be K,M,N for K tokens of M by N; got {shape!r}")
     codes = parse_dtype(out_dtype, "out_dtype")
-    op = _Op(*sizes, dtype, codes, float(clip_ratio), float(dst_type_max), not no_p2)
+    k, m, n = sizes
+    op = _Op(k, m, n, dtype, codes, float(clip_ratio), float(dst_type_max), not no_p2)
     kind = whole("group_list_type", group_list_type, 0, 2)
     groups = _group_list(supply, op, group_list, kind)
     bounds = parse_bounds("range", range)
@@ -249,7 +251,8 @@ def _shift(size: int, gain: int, values: np.ndarray, index: np.ndarray) -> None:
 
 @functools.lru_cache(maxsize=8)
 def _plan(chip: Ascend, op: _Op, tokens: int) -> FlatQuantPlan:
-    return chip.plan_flat_quant((tokens, op.m, op.n), op.dtype, mx=op.mx)
+    """`chip.plan_flat_quant` without the buffer use, which takes a trace of the chip's loops."""
+    return Host(chip.platform, tokens, op.m, op.n, op.dtype, op.mx).plan({})
 
 
 def _tokens_per_core(chip: Ascend, op: _Op, live: int) -> int | None:

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from jaxcube.golden._diagnose import diagnose, diagnose_size
-from jaxcube.golden._differences import Errors, differences, wide
+from jaxcube.golden._differences import Errors, wide
 from jaxcube.golden._evidence import Evidence
 from jaxcube.golden._manifest import size_flaw
 from jaxcube.golden._report import Mismatch, Result
@@ -26,8 +26,7 @@ def judge(name: str, rule: Rule, tile: Block, core: Block, show: int) -> Result:
 
     errors, evidence = Errors(golden.layout.size), Evidence(actual.layout, tile, core, show)
     for window in spans(errors.count, max(WINDOW // rule.step, 1) * rule.step):
-        span = window.start, window.stop
-        found = differences(window, actual.elements(*span), golden.elements(*span))
+        found = rule.differences(window)
         errors.add(found)
         evidence.add(found.index[rule.mismatches(found)])
     reasons = rule.objections(errors, evidence.count)

@@ -144,5 +144,7 @@ def _file_from_json(record: dict[str, Any]) -> File:
 
 
 def _output_from_json(record: dict[str, Any]) -> Output:
-    blocks = {key: record[key] and parse_shape(record[key], key) for key in ("tile", "core")}
+    blocks: dict[str, Any] = {
+        key: record[key] and parse_shape(record[key], key) for key in ("tile", "core")
+    }
     return Output(**record | blocks | {"path": inside(record["path"])})

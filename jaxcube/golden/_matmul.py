@@ -27,6 +27,7 @@ from jaxcube.golden._product import (
     EXACT_DIVISOR,
     Blocks,
     Operand,
+    checked_sizes,
     exact_values,
     operand_inputs,
     room_for,
@@ -65,6 +66,7 @@ def matmul(
     """
     supply, bounds = Inputs.of(seed, data, inputs, range), parse_bounds("range", range)
     dtype = parse_dtype(dtype)
+    m, n, k = checked_sizes(m, n, k)
     a = Operand("a", "input/x1_gm.bin", dtype, m, k, transpose_a)
     b = Operand("b", "input/x2_gm.bin", dtype, n, k, not transpose_b)
     biases = [_bias(supply, b)] if bias else []
@@ -73,7 +75,7 @@ def matmul(
         b.abstract,
         *(jax.ShapeDtypeStruct((n,), i.layout.dtype) for i in biases),
     ]
-    flags = {"transpose_a": transpose_a, "transpose_b": transpose_b, "hf32": hf32}
+    flags: dict[str, Any] = {"transpose_a": transpose_a, "transpose_b": transpose_b, "hf32": hf32}
     asked = None if out_dtype is None else parse_dtype(out_dtype, "out_dtype")
 
     def product(rows: int, columns: int, device: Xla) -> Any:

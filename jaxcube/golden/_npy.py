@@ -1,6 +1,7 @@
 """NumPy's .npy files."""
 
 from pathlib import Path
+from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -24,7 +25,7 @@ def open_npy(path: Path, expected: np.dtype | None) -> RawFile | InMemory:
     return _reader(path, array)
 
 
-def _reader(path: Path, array: np.memmap) -> RawFile | InMemory:
+def _reader(path: Path, array: Any) -> RawFile | InMemory:
     held = InMemory(array)
     if array.flags.c_contiguous and array.dtype.isnative and not held.layout.packed:
         return RawFile(path, held.layout, array.offset)

@@ -17,6 +17,11 @@ from jaxcube.golden._storage import Layout, RawFile, is_float
 from jaxcube.tiling._integers import ceil_div
 
 _MAX_K = 2**24 - 1  # a block spans all of K
+_WIDER = 4  # operand elements to a byte of the chunk size: a product is fast only in large blocks
+
+
+def checked_sizes(m: int, n: int, k: int) -> tuple[int, int, int]:
+    return whole("m", m, 1, 2**31 - 1), whole("n", n, 1, 2**31 - 1), whole("k", k, 1, _MAX_K)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,10 +34,6 @@ class Operand:
     outer: int
     k: int
     k_first: bool
-
-    def __post_init__(self) -> None:
-        whole("m" if self.name == "a" else "n", self.outer, 1, 2**31 - 1)
-        whole("k", self.k, 1, _MAX_K)
 
     def layout(self, outer: int | None = None) -> Layout:
         shape = (outer or self.outer, self.k)
@@ -65,11 +66,11 @@ class Blocks:
 
     @property
     def columns(self) -> int:
-        return _piece(self.b.outer, self.chunk_size // self.b.k)
+        return _piece(self.b.outer, _WIDER * self.chunk_size // self.b.k)
 
     @property
     def rows(self) -> int:
-        return _piece(self.a.outer, self.chunk_size // max(self.a.k, 2 * self.columns))
+        return _piece(self.a.outer, _WIDER * self.chunk_size // max(self.a.k, 2 * self.columns))
 
     @property
     def count(self) -> int:

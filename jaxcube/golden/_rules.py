@@ -53,12 +53,19 @@ class Rule:
         """The error that is no cause for doubt in an element."""
         return 0.0
 
+    def differences(self, window: range) -> Differences:
+        return differences(window, *_both(window, self.subject.actual, self.subject.golden))
+
     def mismatches(self, found: Differences) -> np.ndarray:
         return np.ones(found.index.size, bool)
 
     def objections(self, errors: Errors, mismatches: int) -> list[str]:
         """Why the output fails, once all of it has been seen; nothing if it passes."""
         return [f"{mismatches} of {errors.count} elements break the rule"] if mismatches else []
+
+
+def _both(window: range, *sources: Elements) -> list[np.ndarray]:
+    return [source.elements(window.start, window.stop) for source in sources]
 
 
 class Tolerance(Rule):
@@ -131,7 +138,11 @@ class WithinOne(Rule):
 
 
 class Codes(WithinOne):
-    """Within one, and only a few in any token: a kernel that truncates is within one too."""
+    """Within one, and only a few in any token: a kernel that truncates is within one too.
+
+    Honest rounding can move the scale of an FP4 block by one, and then all its codes change. Such
+    a block is judged by its values, on the coarser of the two grids, and outside the budget.
+    """
 
     name = "codes"
 
@@ -140,35 +151,42 @@ class Codes(WithinOne):
         shape = subject.golden.layout.shape
         token = math.prod(shape[1:])
         self.step = token if len(shape) > 1 and token <= WINDOW else min(math.prod(shape), 4096)
+        self._astray = 0
         self.budget = (2 if self.dtype == _E8M0 else 8) + self.step // 100
 
     def __str__(self) -> str:
         return f"{self.name} (each within one, at most {self.budget} of every {self.step} differ)"
 
+    def differences(self, window: range) -> Differences:
+        if (ratios := self._scale_ratios(window)) is None:
+            return super().differences(window)
+        actual, golden = map(wide, _both(window, self.subject.actual, self.subject.golden))
+        return differences(window, actual * np.minimum(ratios, 1), golden / np.maximum(ratios, 1))
+
     def mismatches(self, found: Differences) -> np.ndarray:
-        distance = self._distance(found)
+        distance, place = self._distance(found), found.index - found.window.start
         counted = distance > 0
-        if self.subject.scales:
-            # Honest rounding can move a block's scale by one, and then all its codes change.
-            # Such a block is judged by its values, on the coarser of the two grids.
-            ratio = self._scale_ratio(found, *self.subject.scales)
-            moved = np.isfinite(ratio) & (ratio != 1)
-            actual, golden = (
-                found.actual * np.minimum(ratio, 1),
-                found.golden / np.maximum(ratio, 1),
-            )
-            distance = np.where(moved, np.abs(_fp4_step(actual) - _fp4_step(golden)), distance)
-            counted &= ~moved
-        token = (found.index - found.window.start) // self.step
+        if (ratios := self._scale_ratios(found.window)) is not None:
+            counted &= ratios[place] == 1
+            self._astray += int(((distance > 1) & ~counted).sum())
+        token = place // self.step
         crowded = np.bincount(token, weights=counted) > self.budget
         return (distance > 1) | (counted & crowded[token])
 
-    def _scale_ratio(self, found: Differences, actual: Elements, golden: Elements) -> np.ndarray:
-        blocks = math.prod(golden.layout.shape[1:])
-        span = [end // self.step * blocks for end in (found.window.start, found.window.stop)]
-        ratios = wide(actual.elements(*span)) / wide(golden.elements(*span))
-        token, place = np.divmod(found.index - found.window.start, self.step)
-        return ratios[token * blocks + place // _FP4_BLOCK]
+    def objections(self, errors: Errors, mismatches: int) -> list[str]:
+        astray = f"{self._astray} of them did not follow their block's scale, which is off by one"
+        return super().objections(errors, mismatches) + [astray] * bool(self._astray)
+
+    def _scale_ratios(self, window: range) -> np.ndarray | None:
+        """For each code 2 or 1/2 if its scale moved by one, and else 1; None if no scale did."""
+        if not self.subject.scales:
+            return None
+        blocks = math.prod(self.subject.scales[0].layout.shape[1:])
+        span = range(window.start // self.step * blocks, window.stop // self.step * blocks)
+        ratios = np.divide(*map(wide, _both(span, *self.subject.scales))).reshape(-1, blocks)
+        if not (moved := np.isin(ratios, (0.5, 2))).any():
+            return None
+        return np.where(moved, ratios, 1).repeat(_FP4_BLOCK, axis=1)[:, : self.step].reshape(-1)
 
 
 def _fp4_step(values: np.ndarray) -> np.ndarray:
@@ -270,9 +288,8 @@ class CannDual(_Cann):
         return f"{self.name} {self.subject.level}"
 
     def mismatches(self, found: Differences) -> np.ndarray:
-        span = found.window.start, found.window.stop
-        benchmark = self.benchmark.elements(*span)
-        theirs = differences(found.window, benchmark, self.subject.golden.elements(*span))
+        benchmark, golden = _both(found.window, self.benchmark, self.subject.golden)
+        theirs = differences(found.window, benchmark, golden)
         for side, each in enumerate((found, theirs)):
             small = np.abs(each.golden) < self.limits.small_value
             self.errors[side].add(each.select(~small))

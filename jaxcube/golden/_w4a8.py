@@ -14,12 +14,15 @@ from jaxcube.golden._arguments import Bounds, parse_bounds
 from jaxcube.golden._case import OUTPUT, Case, Chip, choose_chip
 from jaxcube.golden._inputs import Inputs
 from jaxcube.golden._manifest import Manifest, Output
-from jaxcube.golden._product import Blocks, Operand, operand_inputs, room_for
+from jaxcube.golden._product import Blocks, Operand, checked_sizes, operand_inputs, room_for
 from jaxcube.golden._storage import Layout
 from jaxcube.golden._write import Folder, WriteOptions, write
 
 # Despite its name, inputC.dat is the float16 golden.
-_GOLDENS = {"data/inputC.dat": np.dtype("f2"), "data/expected.dat": np.dtype("f4")}
+_GOLDENS: dict[str, np.dtype] = {
+    "data/inputC.dat": np.dtype("f2"),
+    "data/expected.dat": np.dtype("f4"),
+}
 
 
 def w4a8(
@@ -44,6 +47,7 @@ def w4a8(
     `saturate` makes a float16 result that overflows 65504, not infinite.
     """
     supply, bounds = Inputs.of(seed, data, inputs, range), parse_bounds("range", range)
+    m, n, k = checked_sizes(m, n, k)
     a = Operand("a", "data/inputA.dat", np.dtype("i1"), m, k, transpose_a)
     b = Operand("b", "data/inputB.dat", np.dtype(ml_dtypes.int4), n, k, not transpose_b)
     room = room_for(np.dtype("f2"), scale)

@@ -24,7 +24,7 @@ def run_steps(step: Callable[[int], None], count: int, done: Callable[[], None])
             done()
             return None if stop.is_set() else next(later, None)
 
-    def work(device: jax.Device, first: int) -> None:  # type: ignore[name-defined]
+    def work(device: jax.Device, first: int) -> None:
         with jax.default_device(device), np.errstate(all="ignore"):
             for number in itertools.chain([first], iter(take, None)):
                 step(number)

@@ -25,7 +25,7 @@ from jaxcube.golden._workers import in_step, run_steps
 
 Folder = str | os.PathLike[str]
 Progress = Callable[[int, int], None]
-CHUNK_SIZE = 8 << 20
+CHUNK_SIZE = 2 << 20
 
 
 class WriteOptions(TypedDict, total=False):
@@ -51,13 +51,14 @@ def write(
     """Write the case that `build` makes for a chunk size. Every process calls this alike."""
     folder, chunk_size = Path(folder), whole("chunk_size", chunk_size, 64, 2**30)
     leader = jax.process_index() == 0
-    with in_step("build"):
+    # The steps run under a default device too, and so can reuse what the checks have traced.
+    with in_step("build"), jax.default_device(jax.local_devices()[0]):
         case = build(chunk_size)
     planned = _planned_files(case, folder)
     files = {file.path: RawFile(staged(folder, file.path), file.layout) for file in planned}
     together = partial(in_step, f"{case.command} {chunk_size}")
-    phases = [_input_steps(case, files, chunk_size), (partial(case.step, files), case.steps)]
-    total, counter = sum(count for _, count in phases), itertools.count(1)
+    input_step, input_steps = _input_steps(case, files, chunk_size)
+    total, counter = input_steps + case.steps, itertools.count(1)
 
     def done() -> None:
         if progress:
@@ -69,25 +70,35 @@ def write(
                 stack.enter_context(staging(folder))
                 _check_space(folder, sum(file.layout.nbytes for file in planned))
                 obsolete = _check_way_is_clear(folder, planned, force)
-                for file in files.values():
-                    with open(file.path, "wb") as handle:
-                        handle.truncate(file.layout.nbytes)
-        for step, count in phases:
-            with together():
-                run_steps(step, count, done)
-                if not leader:
-                    _flush(files)
+                _create(files)
+        # Only a power cut needs the wait for the disk, and only if there is something to lose.
+        seal = partial(_sealed, files, any((folder / path).exists() for path in (MANIFEST, *files)))
+        pool = ThreadPoolExecutor()
+        stack.callback(pool.shutdown, wait=False, cancel_futures=True)
+        with together():
+            run_steps(input_step, input_steps, done)
+        inputs = pool.map(seal, planned[: len(case.inputs)] if leader else [])
+        with together():
+            run_steps(partial(case.step, files), case.steps, done)
         with together():
             if leader:
-                sealed = _sealed(planned, files)
-                manifest = Manifest(
-                    case.op, case.command, case.options, sealed, case.outputs, case.launch
-                )
-                staged(folder, MANIFEST).write_text(manifest.to_json(), encoding="utf-8")
-                for output in case.outputs:
-                    (folder / output.path).parent.mkdir(exist_ok=True)
-                publish(folder, [file.path for file in sealed if not file.users_own], obsolete)
+                goldens = pool.map(seal, planned[len(case.inputs) :])
+                _finish(folder, case, (*inputs, *goldens), obsolete)
     return Manifest.read(folder)
+
+
+def _create(files: Files) -> None:
+    for file in files.values():
+        with open(file.path, "wb") as handle:
+            handle.truncate(file.layout.nbytes)
+
+
+def _finish(folder: Path, case: Case, files: tuple[File, ...], obsolete: list[str]) -> None:
+    manifest = Manifest(case.op, case.command, case.options, files, case.outputs, case.launch)
+    staged(folder, MANIFEST).write_text(manifest.to_json(), encoding="utf-8")
+    for output in case.outputs:
+        (folder / output.path).parent.mkdir(exist_ok=True)
+    publish(folder, [file.path for file in files if not file.users_own], obsolete)
 
 
 def _planned_files(case: Case, folder: Path) -> list[File]:
@@ -150,24 +161,14 @@ def _check_way_is_clear(folder: Path, planned: list[File], force: bool) -> list[
     return sorted(ours - paths - {MANIFEST})
 
 
-def _sealed(planned: list[File], files: Files) -> tuple[File, ...]:
-    """The entries of the manifest, from the bytes as they are read back."""
-
-    def seal(file: File) -> File:
-        stored = files[file.path]
-        non_finite = _count_non_finite(stored) if file.role == "golden" else 0
-        return dataclasses.replace(file, sha256=checksum(stored.path), non_finite=non_finite)
-
-    with ThreadPoolExecutor() as pool:
-        sealed = pool.map(seal, planned)
-        _flush(files)
-        return tuple(sealed)
-
-
-def _flush(files: Files) -> None:
-    for file in files.values():
-        with open(file.path, "r+b") as handle:
+def _sealed(files: Files, flush: bool, file: File) -> File:
+    """The entry of the manifest, from the bytes as they are read back."""
+    stored = files[file.path]
+    if flush:
+        with open(stored.path, "r+b") as handle:
             os.fsync(handle.fileno())
+    non_finite = _count_non_finite(stored) if file.role == "golden" else 0
+    return dataclasses.replace(file, sha256=checksum(stored.path), non_finite=non_finite)
 
 
 def _count_non_finite(file: RawFile) -> int:

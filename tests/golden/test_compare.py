@@ -1,0 +1,142 @@
+import os
+import tracemalloc
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+from jaxcube import golden
+from tests.golden.files import packed, run_perfect_kernel
+
+
+@pytest.fixture
+def case(tmp_path):
+    run_perfect_kernel(tmp_path, golden.clamp(tmp_path))
+    assert golden.compare(tmp_path)
+    return tmp_path
+
+
+@pytest.mark.parametrize("path", ["output/output.bin", "output/golden.bin", "input/input_src.bin"])
+@pytest.mark.parametrize(
+    ("size", "state"), [(None, "missing"), (0, "empty"), (511, "too short"), (516, "too long")]
+)
+def test_a_file_of_the_wrong_size_fails_with_both_sizes(case, path, size, state):
+    (case / path).unlink() if size is None else os.truncate(case / path, size)
+    report = golden.compare(case)
+    assert not report and f"{path} is {state}: {size or 0} bytes, expected 512" in str(report)
+
+
+def test_a_golden_that_was_changed_to_agree_fails(case):
+    for name in ("golden", "output"):
+        (case / f"output/{name}.bin").write_bytes(bytes(512))
+    report = golden.compare(case)
+    assert not report and "checksum" in report.problems[0]
+
+
+def test_a_stale_output_fails(case):
+    written = (case / "manifest.json").stat().st_mtime
+    os.utime(case / "output/output.bin", (written - 1, written - 1))
+    report = golden.compare(case)
+    assert not report and "older than the manifest" in str(report)
+    assert golden.compare(case / "manifest.json", ignore_age=True)
+
+
+def test_the_golden_is_not_an_output(case):
+    (case / "output/output.bin").unlink()
+    (case / "output/output.bin").symlink_to("golden.bin")
+    assert not golden.compare(case, ignore_age=True)
+    with pytest.raises(ValueError, match="the same file"):
+        golden.compare(case / "output/output.bin", case / "output/golden.bin", dtype="f32")
+
+
+def test_flat_quants_codes_alone_may_be_absent(tmp_path):
+    manifest = golden.flat_quant(tmp_path, shape=(4, 16, 16))
+    scales, codes = (tmp_path / output.path for output in manifest.outputs)
+    run_perfect_kernel(tmp_path, manifest)
+    scales.unlink()
+    assert not golden.compare(tmp_path)
+    run_perfect_kernel(tmp_path, manifest)
+    codes.write_bytes(b"")
+    assert not golden.compare(tmp_path)
+    codes.unlink()
+    report = golden.compare(tmp_path)
+    assert report and "codes: not checked" in str(report)
+
+
+def test_a_manifest_saved_on_windows_reads_the_same(case):
+    manifest = case / "manifest.json"
+    manifest.write_text(manifest.read_text(), encoding="utf-8-sig", newline="\r\n")
+    assert golden.compare(case, ignore_age=True)
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (lambda text: text[:100], "is not a manifest"),
+        (lambda text: "[]", "is not a manifest"),
+        (lambda text: text.replace('"format_version": 1', '"format_version": 2'), "version 2"),
+        (lambda text: text.replace('"optional": false', '"optional": true'), "no output to check"),
+        (lambda text: text.replace('"sha256"', '"md5"'), "'sha256' is missing"),
+    ],
+)
+def test_a_bad_manifest_raises(case, edit, message):
+    (case / "manifest.json").write_text(edit((case / "manifest.json").read_text()))
+    with pytest.raises(ValueError, match=message):
+        golden.compare(case)
+
+
+def test_raw_files_npy_files_and_arrays_mix(tmp_path):
+    expected = np.arange(24).reshape(2, 3, 4).astype(ml_dtypes.bfloat16)
+    actual = expected.copy()
+    actual[1, 2, 0] = -1
+    actual.tofile(raw := tmp_path / "actual.bin")
+    expected.tofile(tmp_path / "golden.bin")
+    expected.astype("f4").tofile(tmp_path / "wide.bin")
+    np.save(tmp_path / "golden.npy", expected)
+    for report in (
+        golden.compare(raw, tmp_path / "golden.bin", dtype="bf16", shape="2,3,4"),
+        golden.compare(
+            raw, tmp_path / "wide.bin", dtype="bf16", golden_dtype="f32", shape=(2, 3, 4)
+        ),
+        golden.compare(raw, tmp_path / "golden.npy"),
+        golden.compare(raw, expected.astype("f8"), dtype="bf16"),
+        golden.compare(actual, tmp_path / "golden.bin"),
+    ):
+        assert not report and str(report.results[0].first[0]) == "[1, 2, 0]: got -1, expected 20"
+    assert not golden.compare(actual[0], expected)
+    with pytest.raises(ValueError, match="dtype is needed"):
+        golden.compare(raw, tmp_path / "golden.bin")
+
+
+@pytest.mark.parametrize(
+    ("dtype", "line"), [("int4", "got -7, expected 7"), ("fp4", "got -0.5, expected 6")]
+)
+def test_packed_files(tmp_path, dtype, line):
+    packed([1, 2, 3, 9]).tofile(tmp_path / "actual")
+    packed([1, 2, 3, 7]).tofile(tmp_path / "golden")
+    assert f"[3]: {line}" in str(
+        golden.compare(tmp_path / "actual", tmp_path / "golden", dtype=dtype)
+    )
+
+
+@pytest.mark.parametrize(("actual", "expected"), [(0, 0), (8, 0), (0, 8), (4, 8), (7, 7)])
+def test_raw_files_without_whole_equal_contents_fail(tmp_path, actual, expected):
+    (tmp_path / "a").write_bytes(bytes(actual))
+    (tmp_path / "g").write_bytes(bytes(expected))
+    report = golden.compare(tmp_path / "a", tmp_path / "g", dtype="half")
+    assert not report and str(actual) in str(report) and str(expected) in str(report)
+    assert not golden.compare(np.zeros(0), np.zeros(0))
+
+
+def test_it_streams_and_counts_to_the_end(tmp_path):
+    size = 64 << 20
+    for name, last in (("a", b"\1"), ("g", b"\0")):
+        with open(tmp_path / name, "wb") as file:
+            file.write(last * 200)
+            file.seek(size - 1)
+            file.write(last)
+    tracemalloc.start()
+    report = golden.compare(tmp_path / "a", tmp_path / "g", dtype="uint8")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert report.results[0].mismatches == 201 and peak < size / 2
