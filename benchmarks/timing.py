@@ -8,16 +8,17 @@ import jax
 
 
 def race(contenders: Mapping[str, Callable[[], object]], seconds: float = 1.0) -> dict[str, float]:
-    """Best time of each contender in milliseconds, over 3 rounds or more that last `seconds`."""
+    """Best time of each contender in milliseconds, over 2 rounds or more that last `seconds`."""
     for run in contenders.values():
         jax.block_until_ready(run())
     best = dict.fromkeys(contenders, math.inf)
     deadline, rounds = time.perf_counter() + seconds, 0
-    while rounds < 3 or time.perf_counter() < deadline:
+    while rounds < 2 or time.perf_counter() < deadline:
         for name, run in contenders.items():
-            start = time.perf_counter()
-            jax.block_until_ready(run())
-            best[name] = min(best[name], 1e3 * (time.perf_counter() - start))
+            for _ in range(2):  # the first run may pay for freeing its predecessor's memory
+                start = time.perf_counter()
+                jax.block_until_ready(run())
+                best[name] = min(best[name], 1e3 * (time.perf_counter() - start))
         rounds += 1
     return best
 

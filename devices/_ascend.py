@@ -69,7 +69,7 @@ class Ascend(Device):
         return where(total > 0, total, np.iinfo(np.int32).max)
 
     def accept_matmul(self, call: Matmul, columns: Columns) -> Matmul:
-        chip, shape = self.platform, (call.m, call.n, call.k)
+        chip, shape = self.platform, call.shape
         # Scales for each row, and results that the cube cannot write, are the vector core's job.
         on_cube = columns.row_scale is None and (not call.packed_b or call.out_dtype == jnp.float16)
         options: dict[str, Any] = {

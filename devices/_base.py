@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from jax import Array, lax
@@ -14,6 +15,8 @@ from jaxcube.kernels.matmul import Columns, Matmul
 # every core busy. On a GPU each block is a chain of launches, so blocks only bound memory.
 _CPU_BLOCK = 2**20
 _GPU_BLOCK = 2**28
+# With up to this many rows of A, the CPU expands a packed B in blocks of this many bytes.
+_FEW_ROWS, _CPU_PACKED_BLOCK = 128, 2**21
 
 
 @dataclass(frozen=True)
@@ -71,17 +74,20 @@ class Device:
     def matmul(self, a: Array, b: Array, columns: Columns, call: Matmul) -> Array:
         """The product `[m, n]` of two matrices, stored as `call` describes."""
         call = self.accept_matmul(call, columns)
-        # A column's codes take about the room of k / 8 float32 elements.
-        sums = _by_platform(
-            call.n * call.packed_b, call.k // 4, lambda n: matmul.sums(a, b, columns.bias, call, n)
-        )
+        run = partial(matmul.sums, a, b, columns.bias, call)
+        if call.packed_b and call.m <= _FEW_ROWS and b.size:
+            block = max(_CPU_PACKED_BLOCK // b.shape[1], _FEW_ROWS)
+            sums = lax.platform_dependent(cpu=partial(run, block), default=run)
+        else:
+            sums = run()
         return matmul.write_out(sums, columns, call)
 
     def philox(self, key: Array, counter: Array, stream: philox.Stream) -> Array:
         """The words `[rows, columns]`, from uint32 `key[2]` and `counter[4]`."""
         self.accept_philox(stream)
         size = stream.rows * stream.columns
-        return _by_platform(size, 1, lambda words: philox.generate(key, counter, stream, words))
+        generate = partial(philox.generate, key, counter, stream)
+        return _by_platform(size, 1, generate) if stream.ragged else generate(max(size, 1))
 
     def clamp(self, x: Array, low: Array | None, high: Array | None, count: Array | None) -> Array:
         """The bounds have the dtype and the rank of `x`, or are scalars."""

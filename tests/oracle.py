@@ -105,5 +105,7 @@ def philox_block(key, counter, rounds):
 
 
 def philox_words(key, counter, positions, rounds=10):
-    words = [philox_block(key, counter + int(i) // 4, rounds)[int(i) % 4] for i in np.ravel(positions)]
+    words = [
+        philox_block(key, counter + int(i) // 4, rounds)[int(i) % 4] for i in np.ravel(positions)
+    ]
     return np.array(words, np.uint32).reshape(np.shape(positions))

@@ -25,7 +25,8 @@ def split_nibbles(packed: Array) -> tuple[Array, Array]:
 def pack(codes: Array) -> Array:
     """Pack the last axis into uint8; an odd length gets a zero nibble."""
     codes = pad_to_multiple(codes.astype(jnp.uint8), 2)
-    return join_nibbles(codes[..., 0::2], codes[..., 1::2])
+    pairs = lax.bitcast_convert_type(_split_last(codes, 2), jnp.uint16)
+    return join_nibbles(pairs, pairs >> 8)
 
 
 def unpack(packed: Array) -> Array:

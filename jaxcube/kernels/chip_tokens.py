@@ -14,7 +14,7 @@ from jaxcube.core.packing import pad_to_multiple
 from jaxcube.kernels import flat_quant as token
 from jaxcube.kernels import mx
 from jaxcube.kernels.buffers import Buffers
-from jaxcube.kernels.cube import Blocks, core_product
+from jaxcube.kernels.cube import Blocks, tiled_product
 from jaxcube.kernels.product import product
 from jaxcube.kernels.schedule import Index, block_filler, map_blocks, repeat
 from jaxcube.kernels.tokens import per_token
@@ -52,7 +52,7 @@ def flat_quant(
     def one_token(y: Array, own_ratio: Array | None, active: Array | None) -> tuple[Array, Array]:
         def codes(y: Array) -> Array:
             _hold_in_ub(buffers, y, together)
-            return token.packed_codes(y, factor, how)
+            return token.packed_codes(y, factor, how).reshape(len(y), -1)
 
         # A token that is taller than UB takes is read twice: for its maximum, then for its codes.
         largest = map_blocks(jax.vmap(lambda row: token.largest_magnitude(row[None])), y, rows)
@@ -111,14 +111,14 @@ def _transform(x: Array, p1: Array, p2: Array | None, s: Schedule, buffers: Buff
 
     def right(tiles: Array, p2: Array, dtype: DTypeLike) -> Array:
         stack = tiles.reshape(-1, tiles.shape[-1])
-        u = core_product(stack, resident("p2", p2, (0, 1), 1), dtype, s.right, buffers)
+        u = tiled_product(stack, resident("p2", p2, (0, 1), 1), dtype, s.right, buffers)
         return resident("U", u.reshape(tiles.shape), (), s.l1_slots)
 
     def left(p1: Array, u: Array, dtype: DTypeLike) -> Array:
         if s.left is None:
             return product(p1, u, dtype)
         beside = u.transpose(1, 0, 2).reshape(u.shape[1], -1)
-        y = core_product(resident("p1", p1, (0, 1), 1), beside, dtype, s.left, buffers)
+        y = tiled_product(resident("p1", p1, (0, 1), 1), beside, dtype, s.left, buffers)
         return y.reshape(len(y), tokens, -1).transpose(1, 0, 2)
 
     tiles = resident("x", x, (2,) if s.left is None else (1, 2), s.l1_slots)

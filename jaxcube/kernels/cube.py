@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,7 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jaxcube.core.packing import pad_to_multiple
+from jaxcube.core.rounding import round_to
 from jaxcube.kernels import matmul
 from jaxcube.kernels.buffers import Buffers
 from jaxcube.kernels.matmul import Matmul
@@ -44,72 +45,111 @@ class Blocks:
             n_first=t.iterate_order == 1,
         )
 
+    def reach(self, m: int, n: int, k: int) -> tuple[int, int, int]:
+        """How far along each axis the tiles of a share of this size extend."""
+        long, short = max(self.step_ka, self.step_kb), min(self.step_ka, self.step_kb)
+        # A short tile may start anywhere in the last long one.
+        depth = k + -k % (long * self.base_k) + -long % short * self.base_k
+        return m + -m % (self.step_m * self.base_m), n + -n % (self.step_n * self.base_n), depth
+
+
+class _Share(NamedTuple):
+    """One core's part of the padded operands: where it starts, and its size."""
+
+    row: Index
+    column: Index
+    depth: Index
+    size: tuple[int, int, int]
+
 
 def sums(a: Array, b: Array, bias: Array | None, call: Matmul, buffers: Buffers) -> Array:
     """The accumulators, by the loops of `call.tiling`. Tangents need no tiles, and skip them."""
+    t = call.tiling
+    assert t is not None
+    share = tuple(map(min, (t.single_core_m, t.single_core_n, t.single_core_k), call.shape))
 
     @jax.custom_jvp
     def tiled(a: Array, b: Array, bias: Array | None) -> Array:
-        assert call.tiling is not None
-        return _chip_product(*matmul.operands(a, b, call), call.dtype, bias, call.tiling, buffers)
+        a, b = matmul.operands(a, b, call)
+        b = b.T if call.transpose_b else b
+        return tiled_product(a, b, call.dtype, Blocks.of(t), buffers, bias, share)
 
     @tiled.defjvp
     def _(primals: Any, tangents: Any) -> tuple[Array, Array]:
-        _, tangent = jax.jvp(partial(matmul.sums, call=call, block=call.n), primals, tangents)
-        return tiled(*primals), tangent
+        return tiled(*primals), jax.jvp(partial(matmul.sums, call=call), primals, tangents)[1]
 
     return tiled(a, b, bias)
 
 
-def _chip_product(
-    a: Array, b: Array, dtype: DTypeLike, bias: Array | None, t: CubeTiling, buffers: Buffers
+def tiled_product(
+    a: Array,
+    b: Array,
+    dtype: DTypeLike,
+    blocks: Blocks,
+    buffers: Buffers,
+    bias: Array | None = None,
+    share: tuple[int, ...] | None = None,
 ) -> Array:
-    """Core by core. Shares of K are added up, as atomic adds do."""
+    """The accumulators of `a @ b`, with one core for each `share` of (m, n, k).
+
+    Ragged edges are filled with zeros, and shares of K are added up, as atomic adds do.
+    """
     (m, k), n = a.shape, b.shape[1]
-    share_m, share_n = min(t.single_core_m, m), min(t.single_core_n, n)
-    share_k = min(t.single_core_k, k)
-    a, b = _pad(a, share_m, share_k), _pad(b, share_k, share_n)
-    bias = None if bias is None else _pad(bias, 1, share_n)
-    down, across = len(a) // share_m, b.shape[1] // share_n
+    share_m, share_n, share_k = share or (m, n, k)
+    down, across, deep = -(-m // share_m), -(-n // share_n), -(-k // share_k)
+    reach_m, reach_n, reach_k = blocks.reach(share_m, share_n, share_k)
+    if not jnp.issubdtype(dtype, jnp.integer):  # widened once, and not block by block
+        a, b = round_to(a, dtype), round_to(b, dtype)
+    # A tile may overhang into the next share of M or N, whose results it drops, but not of K.
+    a = pad_to_multiple(_spread(a, 1, share_k, reach_k), (down - 1) * share_m + reach_m, 0)
+    b = pad_to_multiple(_spread(b, 0, share_k, reach_k), (across - 1) * share_n + reach_n)
+    bias = None if bias is None else pad_to_multiple(bias, b.shape[1])
+    # Zeros of the accumulators' type, which under shard_map vary wherever an operand does.
+    corner = product(a[:1, :1], b[:1, :1], a.dtype)
+    zero = jnp.zeros_like(corner if bias is None else corner + bias[:, :1].astype(corner.dtype))
 
     def one_core(core: Array, total: Array) -> Array:
         row, column = core % down * share_m, core // down % across * share_n
-        depth = core // (down * across) * share_k
-        part = core_product(
-            _cut(a, row, depth, share_m, share_k),
-            _cut(b, depth, column, share_k, share_n),
-            dtype,
-            Blocks.of(t),
-            buffers,
-            None if bias is None else _cut(bias, 0, column, 1, share_n),
-        )
-        return _paste(total, _cut(total, row, column, share_m, share_n) + part, row, column)
+        own = _Share(row, column, core // (down * across) * reach_k, (share_m, share_n, share_k))
+        part = _core_product(a, b, bias, zero, dtype, own, blocks, buffers)[:share_m, :share_n]
+        if deep > 1:
+            part += _cut(total, row, column, share_m, share_n)
+        return _paste(total, part, row, column)
 
-    blank = _zeros(a, b, dtype, bias, (len(a), b.shape[1]))
-    return repeat(t.used_core_num, one_core, blank)[:m, :n]
+    blank = jnp.broadcast_to(zero, (down * share_m, across * share_n))
+    return repeat(down * across * deep, one_core, blank)[:m, :n]
 
 
-def core_product(
-    a: Array, b: Array, dtype: DTypeLike, s: Blocks, buffers: Buffers, bias: Array | None = None
+def _core_product(
+    a: Array,
+    b: Array,
+    bias: Array | None,
+    zero: Array,
+    dtype: DTypeLike,
+    share: _Share,
+    s: Blocks,
+    buffers: Buffers,
 ) -> Array:
-    """The accumulators of one core's `a @ b`. Ragged edges are filled with zeros."""
-    (m, k), n = a.shape, b.shape[1]
+    m, n, k = share.size
     m_blocks, n_blocks, k_blocks = -(-m // s.base_m), -(-n // s.base_n), -(-k // s.base_k)
     long_step, short_step = max(s.step_ka, s.step_kb), min(s.step_ka, s.step_kb)
-    # A short tile may start anywhere in the last long one, and a slice must not be moved back.
-    depth = (-(-k_blocks // long_step) * long_step + -long_step % short_step) * s.base_k
-    a, b = _pad(a, s.step_m * s.base_m, depth), _pad(b, depth, s.step_n * s.base_n)
-    bias = None if bias is None else _pad(bias, 1, s.step_n * s.base_n)
 
     def load_a(tile: Array, first: Index) -> tuple[Array, Index]:
         height, width = s.step_m * s.base_m, s.step_ka * s.base_k
-        loaded = _cut(a, tile * height, first * s.base_k, height, width)
+        loaded = _cut(a, share.row + tile * height, share.depth + first * s.base_k, height, width)
         return buffers.hold("L1", "A", loaded, dtype, s.l1_slots[0]), first
 
     def load_b(tile: Array, first: Index) -> tuple[Array, Index]:
         height, width = s.step_kb * s.base_k, s.step_n * s.base_n
-        loaded = _cut(b, first * s.base_k, tile * width, height, width)
+        loaded = _cut(b, share.depth + first * s.base_k, share.column + tile * width, height, width)
         return buffers.hold("L1", "B", loaded, dtype, s.l1_slots[1]), first
+
+    def first_value(column: Array) -> Array:
+        total = jnp.broadcast_to(zero, (s.base_m, s.base_n))
+        if bias is None:
+            return total
+        loaded = buffers.hold("L1", "bias", _cut(bias, 0, share.column + column, 1, s.base_n))
+        return total + buffers.hold("BT", "bias", loaded.astype(total.dtype))
 
     def one_tile(tile_m: Array, tile_n: Array, result: Array) -> Array:
         # An operand whose tile spans K is loaded once, and serves every block of the result.
@@ -123,7 +163,7 @@ def core_product(
                 right = _cut(b_tile, (at - b_first) * s.base_k, j * s.base_n, s.base_k, s.base_n)
                 buffers.hold("L0A", "A", left, dtype, s.l0_slots[0])
                 buffers.hold("L0B", "B", right, dtype, s.l0_slots[1])
-                total += product(left, right, dtype)
+                total += product(left, right, left.dtype)
                 return buffers.hold("L0C", "C", total, slots=s.l0_slots[2])
 
             def long_tile(first: Index, end: Index, total: Array) -> Array:
@@ -137,19 +177,15 @@ def core_product(
                 return _steps(first, end, short_step, short_tile, total)
 
             row, column = (tile_m * s.step_m + i) * s.base_m, (tile_n * s.step_n + j) * s.base_n
-            total = jnp.zeros_like(result, shape=(s.base_m, s.base_n))
-            if bias is not None:
-                start = buffers.hold("L1", "bias", _cut(bias, 0, column, 1, s.base_n))
-                total += buffers.hold("BT", "bias", start.astype(total.dtype))
-            return _paste(result, _steps(0, k_blocks, long_step, long_tile, total), row, column)
+            total = _steps(0, k_blocks, long_step, long_tile, first_value(column))
+            return _paste(result, total, row, column)
 
-        down = _least(s.step_m, m_blocks - tile_m * s.step_m)
-        across = _least(s.step_n, n_blocks - tile_n * s.step_n)
+        down = 1 if s.step_m == 1 else jnp.minimum(s.step_m, m_blocks - tile_m * s.step_m)
+        across = 1 if s.step_n == 1 else jnp.minimum(s.step_n, n_blocks - tile_n * s.step_n)
         return _sweep(down, across, not s.n_first, one_block, result)
 
-    blank = _zeros(a, b, dtype, bias, (len(a), b.shape[1]))
-    down, across = -(-m_blocks // s.step_m), -(-n_blocks // s.step_n)
-    return _sweep(down, across, s.n_first, one_tile, blank)[:m, :n]
+    blank = jnp.broadcast_to(zero, s.reach(m, n, k)[:2])
+    return _sweep(-(-m_blocks // s.step_m), -(-n_blocks // s.step_n), s.n_first, one_tile, blank)
 
 
 def _sweep(
@@ -163,31 +199,29 @@ def _sweep(
 
 def _steps(first: Index, end: Index, step: int, visit: Callable[..., Array], state: Array) -> Array:
     """`visit(start, stop, state)` for each piece of `step` from `first` to `end`."""
+    count = (end - first + step - 1) // step
+    if isinstance(count, int) and count == 1:
+        return visit(first, end, state)
 
     def piece(i: Array, state: Array) -> Array:
         start = first + i * step
         return visit(start, jnp.minimum(start + step, end), state)
 
-    return repeat((end - first + step - 1) // step, piece, state)
+    return repeat(count, piece, state)
 
 
-def _least(step: int, remaining: Array) -> Index:
-    return 1 if step == 1 else jnp.minimum(step, remaining)
-
-
-def _zeros(a: Array, b: Array, dtype: DTypeLike, bias: Array | None, shape: Any) -> Array:
-    """Accumulators that vary, under shard_map, wherever an operand does."""
-    like = product(a[:1, :1], b[:1, :1], dtype)
-    return jnp.zeros_like(like if bias is None else like + bias.astype(like.dtype), shape=shape)
-
-
-def _pad(a: Array, rows: int, columns: int) -> Array:
-    return pad_to_multiple(pad_to_multiple(a, rows, 0), columns, 1)
+def _spread(a: Array, axis: int, piece: int, size: int) -> Array:
+    """`a` with each `piece` along `axis` grown to `size`."""
+    before, after = a.shape[:axis], a.shape[axis + 1 :]
+    pieces = pad_to_multiple(a, piece, axis).reshape(*before, -1, piece, *after)
+    return pad_to_multiple(pieces, size, axis + 1).reshape(*before, -1, *after)
 
 
 def _cut(a: Array, row: Index, column: Index, height: int, width: int) -> Array:
-    return lax.dynamic_slice(a, (jnp.int32(row), jnp.int32(column)), (height, width))
+    start = (jnp.int32(row), jnp.int32(column))
+    return lax.dynamic_slice(a, start, (height, width), allow_negative_indices=False)
 
 
 def _paste(a: Array, block: Array, row: Index, column: Index) -> Array:
-    return lax.dynamic_update_slice(a, block, (jnp.int32(row), jnp.int32(column)))
+    start = (jnp.int32(row), jnp.int32(column))
+    return lax.dynamic_update_slice(a, block, start, allow_negative_indices=False)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from jaxcube.core.packing import join_nibbles
+from jaxcube.core.packing import pack
 from jaxcube.core.rounding import (
     FLOAT16_MANTISSA,
     divide,
@@ -20,6 +20,7 @@ from jaxcube.core.rounding import (
     to_bits,
 )
 from jaxcube.kernels.product import product
+from jaxcube.kernels.schedule import own_pass
 
 Product = Callable[[Array, Array, DTypeLike], Array]
 
@@ -88,14 +89,9 @@ def normalised(y: Array, factor: Array, how: Arithmetic) -> Array:
 
 
 def packed_codes(y: Array, factor: Array, how: Arithmetic) -> Array:
-    """The int4 codes of `y`, packed along its rows, or across them if they are odd."""
-
-    def codes(y: Array) -> Array:
-        return to_bits(lax.clamp(-8.0, normalised(y, factor, how), 7.0) + _ROUNDER)
-
-    if y.shape[-1] % 2:
-        y = y.reshape(1, -1)
-    return jnp.where(factor > 0, join_nibbles(codes(y[:, 0::2]), codes(y[:, 1::2])), 0)
+    """The int4 codes of `y`, flattened and packed."""
+    codes = to_bits(jnp.clip(normalised(y, factor, how), -8, 7) + _ROUNDER).astype(jnp.uint8)
+    return jnp.where(factor > 0, pack(own_pass(codes).ravel()), 0)
 
 
 def skip_unless(active: Array | None, scale: Array, factor: Array) -> tuple[Array, Array]:

@@ -3,15 +3,16 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
-from jaxcube.core.packing import pad_to_multiple, split_nibbles, unpack
+from jaxcube.core.packing import interleave, pad_to_multiple, split_nibbles, unpack
 from jaxcube.core.rounding import keep_mantissa, multiply
 from jaxcube.core.scale_word import OFFSET_RANGE, SCALE_MANTISSA
 from jaxcube.kernels.product import product
-from jaxcube.kernels.schedule import block_filler, repeat
+from jaxcube.kernels.schedule import Index, block_filler, repeat
 from jaxcube.tiling import CubeTiling
 
 
@@ -31,6 +32,10 @@ class Matmul:
     cuts_scale: bool = False
     tiling: CubeTiling | None = None
 
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return self.m, self.n, self.k
+
 
 class Columns(NamedTuple):
     """What acts on the sums, in this order. Each is `[1, n]` or `[1, 1]`, but for `row_scale`."""
@@ -43,41 +48,54 @@ class Columns(NamedTuple):
 
 
 def operands(a: Array, b: Array, call: Matmul) -> tuple[Array, Array]:
-    """A as `[m, k]` and B as `[k, n]`, with the values that the cube sees."""
+    """The values that the cube sees: A as `[m, k]`, and B as it is stored."""
     if call.packed_b:
         b = unpack(b)[:, : call.k if call.transpose_b else call.n]
     if call.hf32_bits is not None:
         a, b = keep_mantissa(a, call.hf32_bits), keep_mantissa(b, call.hf32_bits)
-    return a.T if call.transpose_a else a, b.T if call.transpose_b else b
+    return a.T if call.transpose_a else a, b
 
 
-def sums(a: Array, b: Array, bias: Array | None, call: Matmul, block: int) -> Array:
-    """The accumulators. A packed B is expanded about `block` columns at a time."""
-    if call.packed_b and b.size:
-        total = _packed_product(a.T if call.transpose_a else a, b, call, block)
+def sums(a: Array, b: Array, bias: Array | None, call: Matmul, block: int | None = None) -> Array:
+    """The accumulators. With `block`, a packed B is expanded that many stored rows at a time."""
+    if block is None:
+        total = product(*operands(a, b, call), call.dtype, call.transpose_b)
     else:
-        total = product(*operands(a, b, call), call.dtype)
+        # One row alone would take XLA's slow route for a vector.
+        rows = pad_to_multiple(a.T if call.transpose_a else a, 2 if call.m == 1 else 1, 0)
+        steps = -(-len(b) // block)
+        walk = _over_columns if call.transpose_b else _over_k
+        total = walk(rows, b, steps, -(-len(b) // steps))[: call.m, : call.n]
     return total if bias is None else total + bias.astype(total.dtype)
 
 
-def _packed_product(a: Array, b: Array, call: Matmul, block: int) -> Array:
-    """Multiply by the low and the high nibbles apart: interleaving them would cost more."""
-    if call.transpose_b:
-        a = pad_to_multiple(a, 2)
-        even, odd = a[:, 0::2], a[:, 1::2]
+# Both walks multiply by the low and the high nibbles apart: for a few rows of A, interleaving B's
+# nibbles would cost more than the product.
+
+
+def _over_columns(a: Array, b: Array, steps: int, block: int) -> Array:
+    a = pad_to_multiple(a, 2)
+    even, odd = a[:, 0::2], a[:, 1::2]
 
     def some_columns(stored: Array) -> Array:
         low, high = split_nibbles(stored)
-        if call.transpose_b:
-            return product(even, low.T, call.dtype) + product(odd, high.T, call.dtype)
-        return jnp.stack([product(a, low, call.dtype), product(a, high, call.dtype)], axis=-1)
+        return product(even, low, jnp.int8, True) + product(odd, high, jnp.int8, True)
 
-    axis = 0 if call.transpose_b else 1
-    steps = -(-call.n // block)
-    width = -(-b.shape[axis] // steps)
-    fill, blank = block_filler(some_columns, b, width, axis, result_axis=1)
-    total = repeat(steps, lambda i, done: fill(i * width, done), blank)
-    return total.reshape(call.m, np.prod(total.shape[1:]))[:, : call.n]
+    fill, blank = block_filler(some_columns, b, block, axis=0, result_axis=1)
+    return repeat(steps, lambda i, done: fill(i * block, done), blank)
+
+
+def _over_k(a: Array, b: Array, steps: int, block: int) -> Array:
+    def part(i: Index) -> list[Array]:
+        # The last block is moved back, and what it repeats must not count twice.
+        start = jnp.minimum(i * block, len(b) - block)
+        fresh = lax.iota(jnp.int32, block) >= i * block - start
+        some_a = jnp.where(fresh[None], lax.dynamic_slice_in_dim(a, start, block, 1), 0)
+        planes = split_nibbles(lax.dynamic_slice_in_dim(b, start, block))
+        return [product(some_a, plane, jnp.int8) for plane in planes]
+
+    blank = jax.tree.map(jnp.zeros_like, part(jnp.int32(0)))
+    return interleave(*repeat(steps, lambda i, done: jax.tree.map(jnp.add, done, part(i)), blank))
 
 
 def write_out(total: Array, columns: Columns, call: Matmul) -> Array:

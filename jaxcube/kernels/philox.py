@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -12,6 +13,7 @@ from jaxcube.kernels.schedule import repeat
 
 _MULTIPLIERS = np.uint32([0xD2511F53, 0xCD9E8D57])
 _KEY_STEPS = np.uint32([0x9E3779B9, 0xBB67AE85])
+_GRAIN = 8  # words; an odd number of blocks is five times slower on the CPU
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,11 @@ class Stream:
     rounds: int
     dtype: DTypeLike
 
+    @property
+    def ragged(self) -> bool:
+        """Whether spare words are made, and cut off with a copy."""
+        return self.columns % _GRAIN != 0
+
 
 def generate(
     key: Array,
@@ -34,7 +41,7 @@ def generate(
 ) -> Array:
     """The words `[rows, columns]`, made in tiles of about `tile_words` that pass through `hold`."""
     rows, columns = stream.rows, stream.columns
-    width = min(columns, tile_words // 8 * 8)
+    width = min(columns, tile_words // _GRAIN * _GRAIN)
     height = min(rows, tile_words // max(width, 1))
     if (height, width) == (rows, columns):
         return hold(_tile(key, counter, stream, jnp.uint32(0), jnp.uint32(0), rows, columns))
@@ -58,24 +65,33 @@ def _tile(
     key: Array, counter: Array, stream: Stream, row: Array, column: Array, height: int, width: int
 ) -> Array:
     """`height` by `width` words from (`row`, `column`) on; `column` is a multiple of 4."""
-    # One element for each word, with the word chosen by a select: LLVM then shares the rounds
-    # among a block's four. Stacking them is ten times slower, and so is an odd number of blocks.
-    shape = (height, -(-width // 8) * 2, 4)
-    rows, blocks, words = (lax.broadcasted_iota(jnp.uint32, shape, axis) for axis in range(3))
-    blocks += column >> 2
-    if stream.rows == 1:
-        offset = [blocks]
-    else:
-        rows, stride = rows + row, jnp.full(shape, stream.stride, jnp.uint32)
-        low, high = rows * stride, lax.mulhi(rows, stride)
-        if stream.stride % 4:
-            words += low & 3
-            blocks, words = blocks + (words >> 2), words & 3
-        offset = _add([(low >> 2) | (high << 30), high >> 2], [blocks])
-    c0, c1, c2, c3 = _block(key, _add(list(counter), offset), stream.rounds)
-    chosen = jnp.where(words < 2, jnp.where(words == 0, c0, c1), jnp.where(words == 2, c2, c3))
-    tile = lax.optimization_barrier(_as_dtype(chosen, stream.dtype))
-    return tile.reshape(height, shape[1] * 4)[:, :width]
+    per_row = -(-width // _GRAIN) * _GRAIN // 4
+
+    @jax.jit
+    def make() -> Array:
+        # One element for each word, with the word chosen by a select: LLVM then shares the rounds
+        # among a block's four. Stacking them is ten times slower.
+        shape = (height * per_row, 4)
+        blocks, words = (lax.broadcasted_iota(jnp.uint32, shape, axis) for axis in range(2))
+        if stream.rows == 1:
+            offset = [blocks + (column >> 2)]
+        else:
+            rows, blocks = row + blocks // per_row, blocks % per_row + (column >> 2)
+            stride = jnp.full(shape, stream.stride, jnp.uint32)
+            low, high = rows * stride, lax.mulhi(rows, stride)
+            if stream.stride % 4:
+                words += low & 3
+                blocks, words = blocks + (words >> 2), words & 3
+            offset = _add([(low >> 2) | (high << 30), high >> 2], [blocks])
+        c0, c1, c2, c3 = _block(key, _add(list(counter), offset), stream.rounds)
+        chosen = jnp.where(words < 2, jnp.where(words == 0, c0, c1), jnp.where(words == 2, c2, c3))
+        return _as_dtype(chosen, stream.dtype)
+
+    def apart() -> Array:
+        # Fused with the reshape, the words share nothing. Before jax 0.12 only a branch stops that.
+        return lax.cond(lax.optimization_barrier(True), make, lambda: jnp.zeros_like(make()))
+
+    return lax.platform_dependent(cpu=apart, default=make).reshape(height, 4 * per_row)[:, :width]
 
 
 def _add(number: list[Array], addend: list[Array]) -> list[Array]:

@@ -10,11 +10,13 @@ from jax.typing import DTypeLike
 from jaxcube.core.rounding import narrow, round_to
 
 
-def product(a: Array, b: Array, dtype: DTypeLike) -> Array:
+def product(a: Array, b: Array, dtype: DTypeLike, transpose_b: bool = False) -> Array:
     """`a @ b` once both are rounded to `dtype`. Gradients pass straight through that rounding."""
-    if jnp.issubdtype(dtype, jnp.integer):
-        return jnp.matmul(a.astype(jnp.int8), b.astype(jnp.int8), preferred_element_type=jnp.int32)
-    return _float_product(a, b, jnp.dtype(dtype))
+    if not jnp.issubdtype(dtype, jnp.integer):
+        return _float_product(a, b.T if transpose_b else b, jnp.dtype(dtype))
+    # XLA folds a transpose into a float product, but would carry this one out.
+    inner = ((1,), (int(transpose_b),))
+    return lax.dot_general(a, b, (inner, ((), ())), preferred_element_type=jnp.int32)
 
 
 def _matmul(a: Array, b: Array) -> Array:
@@ -25,14 +27,20 @@ def _matmul(a: Array, b: Array) -> Array:
 
 @partial(jax.custom_jvp, nondiff_argnums=(2,))
 def _float_product(a: Array, b: Array, dtype: DTypeLike) -> Array:
+    def widened(x: Array) -> Array:
+        if x.dtype != jnp.float16:
+            return round_to(x, dtype)
+        # Float16 is converted a vector at a time only in a long loop.
+        return lax.optimization_barrier(round_to(x.ravel(), dtype)).reshape(x.shape)
+
     def in_float32(a: Array, b: Array) -> Array:
-        return _matmul(round_to(a, dtype), round_to(b, dtype))
+        return _matmul(widened(a), widened(b))
 
     def on_tensor_cores(a: Array, b: Array) -> Array:
         return _matmul(narrow(a, dtype), narrow(b, dtype))
 
     if dtype == jnp.float32:
-        return in_float32(a, b)
+        return _matmul(round_to(a, dtype), round_to(b, dtype))
     return lax.platform_dependent(a, b, cpu=in_float32, default=on_tensor_cores)
 
 

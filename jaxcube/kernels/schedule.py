@@ -17,9 +17,6 @@ from jax import Array, lax
 Rows = chex.ArrayTree
 Index = int | Array
 
-# Sharded rows stay where they are if the number of shards divides the number of lanes.
-_MAX_LANES = 16
-
 
 def repeat(count: Index, step: Callable[[Any, Any], Any], state: Any) -> Any:
     """`lax.fori_loop` with an int32 counter, and no loop where one step is all."""
@@ -29,18 +26,23 @@ def repeat(count: Index, step: Callable[[Any, Any], Any], state: Any) -> Any:
         return lax.fori_loop(0, count, step, state)
 
 
-def map_blocks(compute: Callable[[Any], Any], rows: Rows, block: int) -> Any:
+def own_pass(results: Any) -> Any:
+    """Have the CPU store `results`, where fusing them with what follows would spoil its loop."""
+    return lax.platform_dependent(results, cpu=lax.optimization_barrier, default=lambda x: x)
+
+
+def map_blocks(compute: Callable[[Any], Any], rows: Rows, block: int, devices: int = 1) -> Any:
     """`compute(rows)`, worked out about `block` rows at a time.
 
-    The rows are viewed as equal lanes, and each block takes a slice of every lane. Slicing a
-    sharded axis would gather the whole array; this slices inside each shard.
+    The rows are viewed as one lane for each device, and each block takes a slice of every lane.
+    Slicing a sharded axis would gather the whole array; this slices inside each shard.
     """
     count = row_count(rows)
     if count <= block:
         return compute(rows)
-    lanes = math.gcd(count, _MAX_LANES, 1 << block.bit_length() - 1)
+    lanes = math.gcd(count, devices)
     length = count // lanes
-    steps = -(-length // (block // lanes))
+    steps = -(-length // max(block // lanes, 1))
     height = -(-length // steps)
 
     def merge(a: Array) -> Array:
@@ -74,9 +76,11 @@ def block_filler(
         return jax.tree.map(store, results, compute_at(start))
 
     def blank(part: Array) -> Array:
-        # Only the type of `part` is used, which under shard_map says where it varies.
+        # Only the type of `part` is used, which says how it is sharded and where it varies.
         shape = [count if i == result_axis else extent for i, extent in enumerate(part.shape)]
-        return jnp.zeros_like(part, shape=shape)
+        return jnp.broadcast_to(
+            jnp.zeros_like(part.max(result_axis, keepdims=True, initial=0)), shape
+        )
 
     return fill, jax.tree.map(blank, compute_at(jnp.int32(0)))
 

@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from jaxcube.kernels import mx
 from jaxcube.kernels.flat_quant import Arithmetic, fake_quantize, quantize, transform
-from jaxcube.kernels.schedule import map_blocks
+from jaxcube.kernels.schedule import map_blocks, own_pass
 
 
 def per_token(clip_ratio: Array) -> Array | None:
@@ -67,6 +67,6 @@ def fake_flat_quant(
 def _map_tokens(one_token: Callable[..., Any], tokens: tuple[Any, ...], block: int) -> Any:
     def one_block(tokens: tuple[Any, ...]) -> Any:
         # Fused with the update of the results, the last pass would run on one core.
-        return lax.optimization_barrier(jax.vmap(one_token)(*tokens))
+        return own_pass(jax.vmap(one_token)(*tokens))
 
-    return map_blocks(one_block, tokens, block)
+    return map_blocks(one_block, tokens, block, jax.device_count())

@@ -44,6 +44,8 @@ def one_of(choices: Any) -> str:
 
 def integer(name: str, value: Any, low: int, high: int) -> int:
     """`value`, which is known at call time, as a Python int from `low` to `high`."""
+    if type(value) is int and low <= value <= high:
+        return value
     if isinstance(value, bool) or is_traced(value) or not hasattr(value, "__index__"):
         raise TypeError(f"{name} must be an integer known at call time, got {value!r}")
     if not low <= operator.index(value) <= high:

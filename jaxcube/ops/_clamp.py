@@ -1,7 +1,7 @@
 """Clamp, with the chip's treatment of NaN, signed zeros and subnormals."""
 
 import math
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import jax
@@ -72,9 +72,10 @@ def _checked_count(count: Any, size: int) -> Any:
 def _bound(name: str, bound: Any, dtype: np.dtype) -> Any:
     if bound is None or getattr(bound, "dtype", None) == dtype:
         return bound
-    whole = jnp.issubdtype(dtype, jnp.integer)
+    if type(bound) in (int, float):
+        return _cached_number(name, bound, math.copysign(1, bound), dtype)
     if is_traced(bound) and getattr(bound, "weak_type", False):
-        if not whole:
+        if dtype.kind not in "iu":
             return bound.astype(dtype)
         if jnp.issubdtype(bound.dtype, jnp.integer):
             own, wanted = jnp.iinfo(bound.dtype), jnp.iinfo(dtype)
@@ -82,9 +83,19 @@ def _bound(name: str, bound: Any, dtype: np.dtype) -> Any:
     array = as_array(name, bound)
     if is_traced(array) or (array.ndim and array is bound):
         raise TypeError(f"{name} must be a number or have x's dtype, {dtype}; got {array.dtype}")
+    return _cast(name, np.asarray(array), dtype)
+
+
+@lru_cache(maxsize=256, typed=True)
+def _cached_number(name: str, number: float, sign: float, dtype: np.dtype) -> np.ndarray:
+    """`sign` tells the two zeros apart, which are equal as keys."""
+    return _cast(name, np.asarray(number, float if abs(number) >= 2**64 else None), dtype)
+
+
+def _cast(name: str, bound: np.ndarray, dtype: np.dtype) -> np.ndarray:
     with np.errstate(over="ignore", invalid="ignore"):
-        cast = np.asarray(array).astype(dtype)
-    if whole and cast.tolist() != array.tolist():
+        cast = bound.astype(dtype)
+    if dtype.kind in "iu" and cast.tolist() != bound.tolist():
         limits = np.iinfo(dtype)
         raise ValueError(
             f"{name} must be a whole number from {limits.min} to {limits.max} for x of {dtype}, "

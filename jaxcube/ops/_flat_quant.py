@@ -165,7 +165,8 @@ def _fake_flat_quant(
         return device.fake_flat_quant(x, p1, p2, ratio, bits).reshape(len(x), *token_shape)
 
     token_shape = x.shape[len(_leading_axes(x, p1, p2)) :]
-    return _per_token(run, x, p1, p2, clip_ratio, None)
+    # Without this, each platform's branch would keep its own copy of `x` for the backward pass.
+    return jax.checkpoint(partial(_per_token, run))(x, p1, p2, clip_ratio, None)
 
 
 def _per_token(

@@ -129,7 +129,7 @@ def w4a8_matmul(
         out_dtype: float16, bfloat16 or float32.
         device: a device or its name.
     """
-    arrays = as_array("a", a), _packed("packed_b", packed_b), as_array("scale", scale)
+    arrays = as_array("a", a), _packed("packed_b", packed_b), *_optional(scale=scale)
     options = (bool(transpose_a), bool(transpose_b), _float_dtype(out_dtype), resolve(device))
     return _w4a8_matmul(*arrays, None if n is None else integer("n", n, 0, 2**31 - 1), *options)
 
@@ -145,7 +145,7 @@ def _w4a8_matmul(
     out_dtype: np.dtype,
     device: Device,
 ) -> Array:
-    m, k = _extents("a", with_dtype("a", a, (_INT8,)), transpose_a)
+    _, k = _extents("a", with_dtype("a", a, (_INT8,)), transpose_a)
     per_word = 2 * b.dtype.itemsize
     if n is None:
         if b.ndim != 2:
@@ -159,8 +159,13 @@ def _w4a8_matmul(
             f"{', transposed' * transpose_b}; got shape {b.shape}"
         )
     b = packing.to_bytes(b.reshape(expected))[:, : -(-length // 2)]
-    call = Matmul(m, n, k, _INT8, out_dtype, transpose_a, transpose_b, packed_b=True)
-    return _batched(device, a, b, Columns(scale=_factors("scale", scale, n)), call)
+
+    def run(a: Array, weights: tuple[Array, Columns]) -> Array:
+        call = Matmul(len(a), n, k, _INT8, out_dtype, transpose_a, transpose_b, packed_b=True)
+        return device.matmul(a.T if transpose_a else a, *weights, call)
+
+    columns = Columns(scale=_factors("scale", scale, n))
+    return over_tokens(run, a.ndim - 1, a.mT if transpose_a else a, (b, columns))
 
 
 def quant_matmul(
@@ -239,7 +244,15 @@ def _same_rank(a: Array, b: Array) -> tuple[Array, ...]:
 
 
 def _optional(**arrays: Any) -> list[Any]:
-    return [None if value is None else as_array(name, value) for name, value in arrays.items()]
+    """Biases, scales and offsets as arrays, with no integer that `jit` would wrap."""
+    checked = {k: None if value is None else as_array(k, value) for k, value in arrays.items()}
+    for name, array in checked.items():
+        if isinstance(array, np.ndarray) and array.dtype.kind in "iu":
+            if name == "scale" and (array >= 2**31).any():
+                raise TypeError("scale must hold numbers; read 64-bit words with unpack_scale")
+            if (wrapped := array[array != array.astype(np.int32)]).size:
+                raise ValueError(f"{name} must fit int32, got {wrapped[0]}")
+    return list(checked.values())
 
 
 def _packed(name: str, value: Any) -> Any:
@@ -287,7 +300,7 @@ def _result_dtype(inputs: np.dtype, asked: np.dtype | None, scaled: bool, offset
 
 def _check_coverage(t: CubeTiling, call: Matmul) -> None:
     """The rules that hold on any device: the record describes these matrices, and all of them."""
-    m, n, k = call.m, call.n, call.k
+    m, n, k = call.shape
     strides_agree = t.n == n and (t.m == m if call.transpose_a else t.ka == k)
     if not strides_agree or (call.transpose_b and t.kb != k) or t.m < m or min(t.ka, t.kb) < k:
         raise ValueError(

@@ -47,10 +47,10 @@ def philox(
     >>> [hex(word) for word in philox(0, 0, 3).tolist()]
     ['0x6627e8d5', '0xe169c58d', '0xbc57ac4c']
     """
-    extents = shape if isinstance(shape, Sequence | np.ndarray) else [shape]
+    extents: Any = shape if np.iterable(shape) else [shape]
     shape = tuple(integer("shape", extent, 0, _MAX_WORDS) for extent in extents)
     key, counter = _words("key", key, 2), _words("counter", counter, 4)
-    return _philox(key, counter, shape, stride, rounds, parse_dtype(dtype), resolve(device))
+    return _philox(key, counter, shape, stride, rounds, dtype, resolve(device))
 
 
 @partial(jax.jit, static_argnums=(2, 3, 4, 5, 6))
@@ -60,12 +60,12 @@ def _philox(
     shape: tuple[int, ...],
     stride: int | None,
     rounds: int,
-    dtype: np.dtype,
+    dtype: DTypeLike,
     device: Device,
 ) -> Array:
     if rounds not in (7, 10):
         raise ValueError(f"rounds must be 7 or 10, got {rounds!r}")
-    if dtype not in _DTYPES:
+    if (dtype := parse_dtype(dtype)) not in _DTYPES:
         raise TypeError(f"dtype must be {one_of(_DTYPES)}, got {dtype}")
     size, columns = math.prod(shape), shape[-1] if shape else 1
     if size > _MAX_WORDS:
@@ -78,9 +78,9 @@ def _philox(
 
 
 def _words(name: str, value: Any, count: int) -> Any:
-    if is_traced(value) or isinstance(value, Array):
+    if not isinstance(value, int) and (is_traced(value) or isinstance(value, Array)):
         return _array_words(name, value, count)
-    if np.ndim(value) == 0:
+    if isinstance(value, int) or np.ndim(value) == 0:
         number = integer(name, value, 0, 2 ** (32 * count) - 1)
         return np.frombuffer(number.to_bytes(4 * count, "little"), "<u4")
     _check_count(name, np.shape(value), count)

@@ -70,7 +70,8 @@ def test_factors_are_cast_to_the_dtype_of_x():
 
 
 @pytest.mark.parametrize(
-    ("dtype", "value", "rounded"), [(F16, 2049, 2048), (BF16, 1.00390625, 1), (BF16, 1.01171875, 1.015625)]
+    ("dtype", "value", "rounded"),
+    [(F16, 2049, 2048), (BF16, 1.00390625, 1), (BF16, 1.01171875, 1.015625)],
 )
 def test_a_cast_in_the_callers_jit_keeps_its_rounding(dtype, value, rounded):
     p1, p2 = np.eye(1, dtype=dtype), np.eye(2, dtype=dtype)
@@ -102,7 +103,9 @@ def test_traced_options(name):
 
 def test_stop_gradient_lets_it_into_a_differentiated_function():
     x, p1, p2 = oracle.exact_inputs((2, 4, 6), F32)
-    gradient = jax.grad(lambda x: x.sum() * flat_quant(jax.lax.stop_gradient(x), p1, p2).scale[0])(x)
+    gradient = jax.grad(lambda x: x.sum() * flat_quant(jax.lax.stop_gradient(x), p1, p2).scale[0])(
+        x
+    )
     np.testing.assert_array_equal(gradient, oracle.flat_quant(x, p1, p2)[1][0])
 
 

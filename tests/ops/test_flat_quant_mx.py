@@ -44,7 +44,13 @@ def test_float32_is_not_narrowed():
 
 @pytest.mark.parametrize(
     ("dst_type_max", "exponents"),
-    [(0, [127] * 3), (6, [127, 128, 128]), (7, [127, 127, 128]), (8, [127] * 3), (12, [126, 127, 127])],
+    [
+        (0, [127] * 3),
+        (6, [127, 128, 128]),
+        (7, [127, 127, 128]),
+        (8, [127] * 3),
+        (12, [126, 127, 127]),
+    ],
 )
 def test_known_exponents(dst_type_max, exponents):
     x = np.array([[[6, 0]], [[7, 0]], [[7.5, 0]]], BF16)
@@ -59,7 +65,9 @@ def test_special_blocks_leave_their_neighbours_alone(device):
     result = jaxcube.flat_quant_mx(x, np.eye(1, dtype=BF16), None, device=device)
     assert np.asarray(result.scale).view(np.uint8).ravel().tolist() == [255, 255, 0, 125]
     assert not result.values[0, :48].any()
-    np.testing.assert_array_equal(jaxcube.dequantize(result)[0], [np.nan] * 64 + [0] * 32 + [1] * 32)
+    np.testing.assert_array_equal(
+        jaxcube.dequantize(result)[0], [np.nan] * 64 + [0] * 32 + [1] * 32
+    )
 
 
 def test_refusals():

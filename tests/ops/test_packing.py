@@ -11,7 +11,8 @@ from tests import oracle
 
 
 @pytest.mark.parametrize(
-    ("codes", "raw"), [([1, 2], "21"), ([1, -2, -8, 7], "e178"), ([[1, -2, 3], [-8, 7, -1]], "e103780f")]
+    ("codes", "raw"),
+    [([1, 2], "21"), ([1, -2, -8, 7], "e178"), ([[1, -2, 3], [-8, 7, -1]], "e103780f")],
 )
 def test_known_bytes(codes, raw):
     assert pack_int4(codes).tobytes().hex() == raw

@@ -33,7 +33,12 @@ def assert_same_bits(results, expected):
 
 @pytest.mark.parametrize(
     ("kind", "tokens"),
-    [(AxisType.Auto, 768), (AxisType.Auto, 1084), (AxisType.Explicit, 1084), (AxisType.Explicit, 4)],
+    [
+        (AxisType.Auto, 768),
+        (AxisType.Auto, 1084),
+        (AxisType.Explicit, 1084),
+        (AxisType.Explicit, 4),
+    ],
 )
 def test_sharded_tokens_stay_where_they_are(kind, tokens):
     x, p1, p2 = oracle.random_inputs((tokens, 64, 72), oracle.BF16)
