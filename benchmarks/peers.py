@@ -20,10 +20,9 @@ def plain_flat_quant(x, p1, p2):
 def torch_flat_quant(x, p1, p2):
     import torch
 
-    if x.is_cuda:
-        y = p1 @ (x @ p2)
-    else:  # without hardware for them, 16-bit products are many times slower than float32 ones
-        y = p1.float() @ (x.float() @ p2.float()).to(x.dtype).float()
+    # Without hardware for them, 16-bit products are many times slower than float32 ones.
+    wide = x.dtype if x.is_cuda else torch.float32
+    y = p1.to(wide) @ (x.to(wide) @ p2.to(wide)).to(x.dtype).to(wide)
     y = y.half().float()
     largest = y.abs().amax(dim=(1, 2), keepdim=True)
     codes = (y * (7 / largest)).half().float().round_().clamp_(-8, 7).to(torch.int8)

@@ -62,7 +62,7 @@ def keep_mantissa(x: Array, kept: int, truncate: bool = False) -> Array:
     return lax.reduce_precision(x, exponent_bits=8, mantissa_bits=kept)
 
 
-keep_mantissa.defjvp(lambda kept, truncate, xs, dxs: (keep_mantissa(*xs, kept, truncate), *dxs))
+keep_mantissa.defjvp(lambda kept, cut, xs, dxs: (keep_mantissa(xs[0], kept, cut), dxs[0]))
 
 
 def divide(a: ArrayLike, b: ArrayLike) -> Array:

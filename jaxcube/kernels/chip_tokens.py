@@ -45,7 +45,7 @@ def flat_quant(
     schedule: Schedule,
     buffers: Buffers,
 ) -> tuple[Array, Array]:
-    m, n = x.shape[1:]
+    n = x.shape[2]
     rows = FRACTAL * (_VECTOR_ELEMENTS // FRACTAL // (n + -n % FRACTAL))
     together = min(schedule.group, len(x), rows) if schedule.left is None else 1
 

@@ -11,7 +11,8 @@ from jaxcube.kernels.schedule import block_filler, repeat
 
 def clamp(x: Array, low: Array | None, high: Array | None, count: Array | None) -> Array:
     """The whole array at once. Bounds broadcast to `x`; elements from `count` on are zero."""
-    bits = _clamp_bits(*jax.tree.map(_as_integers, (x, low, high)), x.dtype)
+    bits, low, high = jax.tree.map(_as_integers, (x, low, high))
+    bits = _clamp_bits(bits, low, high, x.dtype)
     return lax.bitcast_convert_type(_zero_from(count, bits), x.dtype)
 
 

@@ -129,7 +129,7 @@ def _fake_quantize_jvp(
     how: Arithmetic, primals: tuple[Array, Array], tangents: tuple[Array, Array]
 ) -> tuple[Array, Array]:
     (y, clip_ratio), (dy, dclip) = primals, tangents
-    largest, scale, z, codes = _levels(*lax.stop_gradient(primals), how)
+    largest, _, z, codes = _levels(*lax.stop_gradient(primals), how)
     inside = jnp.round(z) == codes
     peaks = jnp.where(jnp.abs(y) == largest, jnp.sign(y), 0)
     dlargest = (peaks * dy).sum() / jnp.maximum(jnp.abs(peaks).sum(), 1)

@@ -18,7 +18,7 @@ from jaxcube.tiling import CubeTiling
 
 @dataclass(frozen=True)
 class Matmul:
-    """A product of `[m, k]` and `[k, n]`, how they are stored, and the variant of the arithmetic."""
+    """A product of `[m, k]` and `[k, n]`, how they are stored, and which arithmetic applies."""
 
     m: int
     n: int

@@ -11,8 +11,8 @@ from jax.typing import DTypeLike
 
 from jaxcube.kernels.schedule import repeat
 
-_MULTIPLIERS = np.uint32([0xD2511F53, 0xCD9E8D57])
-_KEY_STEPS = np.uint32([0x9E3779B9, 0xBB67AE85])
+_MULTIPLIERS = np.array([0xD2511F53, 0xCD9E8D57], np.uint32)
+_KEY_STEPS = np.array([0x9E3779B9, 0xBB67AE85], np.uint32)
 _GRAIN = 8  # words; an odd number of blocks is five times slower on the CPU
 
 

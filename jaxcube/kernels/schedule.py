@@ -9,12 +9,11 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import chex
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-Rows = chex.ArrayTree
+Rows = Any
 Index = int | Array
 
 

@@ -47,7 +47,7 @@ def flat_quant(
             is, and one that is not positive gives a NaN scale.
         group_list: integers whose total is the number of leading tokens to process. The others get
             scale 0 and codes 0. A traced total above the number of tokens processes them all.
-        group_list_type: 0 for running totals `[G]`, 1 for sizes `[G]`, 2 for (group, size) `[G, 2]`.
+        group_list_type: 0 for running totals `[G]`, 1 for sizes `[G]`, 2 for (id, size) `[G, 2]`.
         device: a device or its name; by default that of `default_device`, or else `Xla()`.
 
     Returns:
@@ -149,8 +149,8 @@ def fake_flat_quant(
     differentiated too, so `x`, `p1`, `p2` and `clip_ratio` all get gradients, in both modes. The
     backward pass keeps only the arguments.
 
-    `bits` is 2 to 8, for codes up to `2**(bits - 1) - 1`, or None for the transform alone. The other
-    arguments are those of `flat_quant`, except that the last axis may be odd.
+    `bits` is 2 to 8, for codes up to `2**(bits - 1) - 1`, or None for the transform alone. The
+    other arguments are those of `flat_quant`, except that the last axis may be odd.
     """
     bits = None if bits is None else integer("bits", bits, 2, 8)
     x, p1, p2 = as_array("x", x), as_array("p1", p1), as_array("p2", p2)

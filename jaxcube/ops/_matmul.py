@@ -286,6 +286,7 @@ def _float_dtype(out_dtype: DTypeLike) -> np.dtype:
 
 def _result_dtype(inputs: np.dtype, asked: np.dtype | None, scaled: bool, offset: bool) -> np.dtype:
     """The first of the accepted types is the default."""
+    accepted: tuple[np.dtype, ...]
     if offset:
         accepted, case = (_INT8, _UINT8), "an offset"
     elif inputs in FLOATS:

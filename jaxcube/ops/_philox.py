@@ -84,7 +84,7 @@ def _words(name: str, value: Any, count: int) -> Any:
         number = integer(name, value, 0, 2 ** (32 * count) - 1)
         return np.frombuffer(number.to_bytes(4 * count, "little"), "<u4")
     _check_count(name, np.shape(value), count)
-    return np.uint32([integer(f"each word of {name}", word, 0, 2**32 - 1) for word in value])
+    return np.array([integer(f"each word of {name}", w, 0, 2**32 - 1) for w in value], np.uint32)
 
 
 def _array_words(name: str, value: Any, count: int) -> Any:

@@ -1,0 +1,33 @@
+# Each target builds the virtual environment that it needs.
+PYTHON ?= python3
+VENV ?= .venv
+PINS ?=
+PYTEST_FLAGS ?= -q -n auto --maxprocesses 4 --dist loadfile
+BIN := $(VENV)/bin
+
+.PHONY: demo test lint bench
+
+demo: $(VENV)/.examples
+	$(BIN)/python examples/demo.py $(ARGS)
+
+test: $(VENV)/.test
+	$(BIN)/python -m pytest $(PYTEST_FLAGS)
+
+lint: $(VENV)/.lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(VENV)/.bench
+	for name in flat_quant matmul elementwise tiling golden learn; do \
+		$(BIN)/python -m benchmarks.$$name || exit; \
+	done
+
+# One stamp for each extra of pyproject.toml.
+$(VENV)/.%: pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --editable '.[$*]' $(PINS)
+	touch $@
+
+include gpu.mk
