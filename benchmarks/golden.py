@@ -76,14 +76,20 @@ def small(rounds: int = 2) -> None:
 
 
 def memory(*sizes: int) -> None:
-    print_row("Case", "golden s", "MiB", "compare s", "MiB", header=True)
+    print_row("Case", "golden s", "MiB", "compare s", "MiB", "failing s", "MiB", header=True)
     for gib in sizes or (1, 10):
         for job in (f"flat-quant --shape {gib << 17},64,64", f"philox --count {gib << 28}"):
             with tempfile.TemporaryDirectory() as folder:
                 written = run([*JAXCUBE, "golden", *job.split()], folder)
                 for output in Manifest.read(folder).outputs:
                     shutil.copyfile(Path(folder, output.golden), Path(folder, output.path))
-                print_row(f"{job} ({gib} GiB)", *written, *run([*JAXCUBE, "compare", "."], folder))
+                passing = run([*JAXCUBE, "compare", "."], folder)
+                result = Path(folder, output.path)
+                size = result.stat().st_size
+                os.truncate(result, size - size // 16)  # a kernel that left the end unwritten
+                os.truncate(result, size)
+                failing = run([*JAXCUBE, "compare", "."], folder, status=1)
+                print_row(f"{job} ({gib} GiB)", *written, *passing, *failing)
 
 
 if __name__ == "__main__":

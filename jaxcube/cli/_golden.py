@@ -4,6 +4,7 @@ import contextlib
 import functools
 import inspect
 import math
+import os
 import shlex
 import sys
 from collections.abc import Callable, Iterator
@@ -66,7 +67,8 @@ def _run(
         int | None, Option(help="This one's number, from 0.", rich_help_panel=_PROCESSES)
     ] = None,
 ) -> None:
-    _join(coordinator, num_processes, process_id)
+    if (coordinator, num_processes, process_id) != (None, None, None):
+        _join(coordinator, num_processes, process_id)
     with _progress_bar() as progress:
         manifest = write(output, soc=soc, force=force, chunk_size=chunk_size, progress=progress)
     if jax.process_index() == 0:
@@ -202,8 +204,6 @@ def _clamp(
 
 
 def _join(coordinator: str | None, count: int | None, number: int | None) -> None:
-    if (coordinator, count, number) == (None, None, None):
-        return
     if coordinator is None or count is None or number is None or not 0 <= number < count:
         raise ValueError(
             "several processes need --coordinator, --num-processes and a --process-id below "
@@ -222,6 +222,16 @@ def _join(coordinator: str | None, count: int | None, number: int | None) -> Non
         cluster_detection_method="deactivate",
         coordinator_bind_address=coordinator,
     )
+    from jax.experimental.multihost_utils import sync_global_devices
+
+    # The first exchange makes the transport print a greeting, which would spoil --json.
+    stdout = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        sync_global_devices("jaxcube golden")
+    finally:
+        os.dup2(stdout, 1)
+        os.close(stdout)
 
 
 @contextlib.contextmanager

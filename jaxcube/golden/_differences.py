@@ -27,6 +27,8 @@ class Differences:
         return np.where(np.isfinite(self.error), self.error / (np.abs(self.golden) + 1e-7), np.inf)
 
     def select(self, mask: np.ndarray) -> "Differences":
+        if mask.all():
+            return self
         columns = (self.index, self.actual, self.golden, self.error)
         return Differences(self.window, *(column[mask] for column in columns))
 

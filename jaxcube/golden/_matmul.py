@@ -36,6 +36,7 @@ from jaxcube.golden._random import uniform
 from jaxcube.golden._storage import Layout, is_float
 from jaxcube.golden._write import Folder, WriteOptions, write
 
+_DTYPES = ("float16", "bfloat16", "float32", "int8", "int4")
 _BIAS = "input/bias_gm.bin"
 
 
@@ -65,7 +66,8 @@ def matmul(
     The options are those of `jaxcube.matmul`. The bias is float32, or int32 for integer inputs.
     """
     supply, bounds = Inputs.of(seed, data, inputs, range), parse_bounds("range", range)
-    dtype = parse_dtype(dtype)
+    if (dtype := parse_dtype(dtype)).name not in _DTYPES:
+        raise TypeError(f"dtype must be one of {', '.join(_DTYPES)}; got {dtype}")
     m, n, k = checked_sizes(m, n, k)
     a = Operand("a", "input/x1_gm.bin", dtype, m, k, transpose_a)
     b = Operand("b", "input/x2_gm.bin", dtype, n, k, not transpose_b)

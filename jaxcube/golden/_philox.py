@@ -1,5 +1,6 @@
 """The golden of Ascend C's PhiloxRandom example."""
 
+from functools import partial
 from typing import Any, Unpack
 
 import jax
@@ -54,17 +55,13 @@ def philox(
     size = Layout(dtype, shape).size
     # Rows with no gap between them are one long row.
     dense = form.get("stride", shape[-1]) == shape[-1]
-    height, width, pitch = (1, size, 0) if dense else (*shape, form["stride"])
+    height, width, pitch = (1, size, None) if dense else (*shape, form["stride"])
 
-    def words(counter: int, piece: tuple[int, int], device: Any) -> jax.Array:
-        gap = pitch if piece[0] > 1 else None
-        return ops.philox(
-            key, counter, piece, stride=gap, rounds=rounds, dtype=dtype, device=device
-        )
+    words = partial(ops.philox, key, rounds=rounds, dtype=dtype)
 
     def check(device: Xla) -> None:
         # One launch shows that the chip has the op. The stream goes on past any launch's limit.
-        jax.eval_shape(lambda: words(counter, (min(height, 2), min(width, 4)), device))
+        jax.eval_shape(lambda: words(counter, 4, device=device))
 
     def build(chunk_size: int) -> Case:
         chip = choose_chip(soc, check, ("950",))
@@ -74,8 +71,8 @@ def philox(
 
         def step(files: Files, number: int) -> None:
             row, column = number // pieces * down, number % pieces * across
-            start = (counter + (row * pitch + column) // 4) % 2**128
-            piece = np.asarray(words(start, (down, across), Xla()))
+            start = (counter + (row * (pitch or 0) + column) // 4) % 2**128
+            piece = np.asarray(words(start, (down, across), stride=pitch, device=Xla()))
             files[GOLDEN].write(row * width + column, piece[: height - row, : width - column])
 
         options = {"key": key, "counter": counter, "rounds": rounds, "dtype": dtype.name}

@@ -67,10 +67,9 @@ class Result:
                 f"({self.non_finite} by a NaN or an infinity), {self.mismatches} mismatch"
             )
         if self.worst:
-            yield (
-                f"  error: max {self.max_absolute_error:.3g}, rms {self.rms_error:.3g}; relative: "
-                f"max {self.max_relative_error:.3g}, mean {self.mean_relative_error:.3g}"
-            )
+            line = f"  error: max {self.max_absolute_error:.3g}, rms {self.rms_error:.3g}"
+            relative = f"max {self.max_relative_error:.3g}, mean {self.mean_relative_error:.3g}"
+            yield f"{line}; relative: {relative}" if isinstance(self.worst.golden, float) else line
             yield f"  largest at {self.worst}"
         if self.first:
             yield "  first mismatches:"

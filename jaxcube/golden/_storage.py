@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxcube.core.dtypes import bit_width
 
-WINDOW = 1 << 20  # elements that a pass over a file holds at once
+WINDOW = 1 << 18  # elements that a pass over a file holds at once
 
 
 @dataclasses.dataclass(frozen=True)

@@ -74,12 +74,12 @@ def test_the_manifests_command_makes_the_same_files(tmp_path, job):
 
 
 def test_one_device_four_devices_and_two_processes_write_the_same(tmp_path):
-    job = "flat-quant --shape 37,20,24 --group-list 30 --chunk-size 4000"
+    job = "flat-quant --shape 37,20,24 --group-list 30 --chunk-size 4000 --json"
     processes = [start_golden(job, tmp_path / "one"), *start_pair(job, tmp_path / "two")]
     CliRunner().invoke(app, ["golden", *job.split(), "-o", str(tmp_path / "four")])
     results = [finish(process) for process in processes]
     assert [status for _, _, status in results] == [0, 0, 0], results
-    assert "Wrote" in results[1][0] and "Wrote" not in results[2][0]
+    assert json.loads(results[1][0]) == json.loads(results[0][0]) and not results[2][0]
     assert contents(tmp_path / "one") == contents(tmp_path / "four") == contents(tmp_path / "two")
 
 

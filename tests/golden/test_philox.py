@@ -37,6 +37,12 @@ def test_a_count_past_the_limit_of_one_launch(tmp_path):
     assert (tmp_path / "output/golden.bin").read_bytes() == stream(0, 0, 140_001).tobytes()
 
 
+def test_rows_far_apart_in_the_stream(tmp_path):
+    manifest = golden.philox(tmp_path, rows=9, columns=4, stride=4 * 10**9, dtype="uint32")
+    expected = [stream(0, row * 10**9, 4) for row in range(9)]
+    np.testing.assert_array_equal(load(tmp_path, manifest, "golden"), expected)
+
+
 def test_seven_rounds(tmp_path):
     manifest = golden.philox(tmp_path, count=2, rounds=7, dtype="uint32")
     assert load(tmp_path, manifest, "golden").tolist() == [0x5F6FB709, 0x0D893F64]
