@@ -39,7 +39,8 @@ SMALL = [
 
 def run(command: list[str], folder: str, status: int = 0) -> tuple[float, float]:
     """Seconds and peak resident MiB of one process."""
-    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
+    paths = [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
     start = time.perf_counter()
     process = subprocess.Popen(command, cwd=folder, env=environment, stdout=subprocess.DEVNULL)
     _, waited, usage = os.wait4(process.pid, 0)
@@ -94,7 +95,7 @@ def memory(*sizes: int) -> None:
 
 if __name__ == "__main__":
     # Installing a package compiles it, and the peers' libraries have had that done.
-    for package in ("jaxcube", "devices"):
+    for package in ("jaxcube", "jaxcube/devices"):
         compileall.compile_dir(Path(__file__).parents[1] / package, quiet=1)
     part, *numbers = sys.argv[1:] or ["peers"]
     {"peers": peers, "small": small, "memory": memory}[part](*map(int, numbers))

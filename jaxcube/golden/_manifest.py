@@ -147,4 +147,5 @@ def _output_from_json(record: dict[str, Any]) -> Output:
     blocks: dict[str, Any] = {
         key: record[key] and parse_shape(record[key], key) for key in ("tile", "core")
     }
-    return Output(**record | blocks | {"path": inside(record["path"])})
+    inside(record["path"])
+    return Output(**record | blocks)
