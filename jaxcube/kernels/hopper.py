@@ -39,17 +39,17 @@ class _Shared(NamedTuple):
 
 
 def compiled(m: int, n: int, multiprocessors: int) -> Kernel:
-    """The kernel for tokens of `m` by `n`, with the arguments and results of `Device.flat_quant`."""
+    """The kernel for tokens of `m` by `n`, to call like `Device.flat_quant`."""
     return _batchable(partial(launch, Layout(m, n), multiprocessors, None))
 
 
 def interpreted(m: int, n: int) -> Kernel:
     """The same, simulated on the host."""
-    if not hasattr(plgpu, "InterpretGPUParams"):
-        raise ValueError(f"interpret=True needs jax 0.11.2 or later, got {jax.__version__}")
+    if jax.__version_info__ < (0, 12, 2):
+        raise ValueError(f"interpret=True needs jax 0.12.2 or later, got {jax.__version__}")
     # Simulated warpgroups that wait at a barrier can use up the CPU's threads, and then hang.
     layout = Layout(m, n, max_warpgroups=1)
-    return _batchable(partial(launch, layout, 2, plgpu.InterpretGPUParams()))
+    return _batchable(partial(launch, layout, 1, plgpu.InterpretGPUParams()))
 
 
 def _batchable(kernel: Kernel) -> Kernel:
@@ -160,7 +160,9 @@ def _block(
     first, stride = group * blocks + lax.axis_index("block"), layout.warpgroups * blocks
     steps = lax.div(x.shape[0] + stride - 1 - first, stride)
     u, own_codes = shared.u.at[group], shared.codes.at[group]
-    common_ratio = clip_ratio[0] if clip_ratio.shape == (1,) else None
+    # Read once, a common ratio takes a division out of the loop. Two tiles leave it no registers.
+    per_token = clip_ratio.shape != (1,)
+    held_ratio = None if per_token or len(layout.tiles) > 1 else clip_ratio[0]
 
     def slot(step: Any) -> Array:
         return group * layout.stages + lax.rem(step, layout.stages)
@@ -177,7 +179,7 @@ def _block(
     def one_token(step: Array, _: None) -> None:
         token = first + step * stride
         # Read early, so that the products hide the latency.
-        ratio = clip_ratio[token] if common_ratio is None else common_ratio
+        ratio = clip_ratio[token if per_token else 0] if held_ratio is None else held_ratio
         active = flags[0][token] != 0 if flags else None
 
         plgpu.barrier_wait(shared.x_ready.at[slot(step)])

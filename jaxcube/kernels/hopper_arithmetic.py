@@ -1,4 +1,4 @@
-"""The steps of `flat_quant` that Mosaic cannot lower as they stand, or that would be its bottleneck.
+"""The steps of `flat_quant` that Mosaic cannot lower as they stand, or that would slow it down.
 
 Each gives the bits of its namesake in `kernels.flat_quant` or `core.rounding`.
 """

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 # The (M, N) that the kernel is compiled and tested at. It needs 48 < M <= 128, and an N of 64 or
-# 128, or else a multiple of 16 between them and a token that is a multiple of 256 elements.
+# 128; another multiple of 16 between them will do if M * N is a multiple of 256.
 SHAPES = ((56, 64), (64, 64), (64, 80), (64, 112), (64, 128), (86, 128), (108, 128), (112, 128))
 
 WGMMA_ROWS = 64
@@ -49,7 +49,7 @@ class Layout:
 
     @property
     def swizzles_codes(self) -> bool:
-        """Whether a row of codes is as wide as a swizzle. The others have no bank conflicts anyway."""
+        """Whether a row of codes is as wide as a swizzle. The others need none."""
         return self.n in (64, 128)
 
     @property

@@ -1,0 +1,99 @@
+"""What XLA makes of the ops for an H100, where it drops roundings that it keeps on a CPU."""
+
+import math
+import re
+from functools import partial
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxcube
+from jaxcube.devices import Ascend, Xla
+from tests.devices.h100 import APPROXIMATE_DIVISION, compile_for_h100, tokens
+
+PTX_NAMES = {"float16": "f16", "bfloat16": "bf16", "int8": "s8"}
+like_the_chip = partial(jaxcube.flat_quant, device=Xla(like=Ascend("910B2")))
+
+
+def rounds_to(compiled, dtype):
+    return bool(re.search(rf"cvt\.rn\.{PTX_NAMES[dtype]}(x2)?\.f32", compiled.ptx))
+
+
+def on_tensor_cores(compiled, dtype):
+    name = PTX_NAMES[dtype]
+    return bool(re.search(rf"mma\S*\.{name}\.{name}\b", compiled.ptx))
+
+
+def stores(compiled, dtype, shape):
+    """Whether a kernel writes such an array, which no later one can widen back."""
+    entry = compiled.hlo[compiled.hlo.index("\nENTRY") :]
+    results = " ".join(re.findall(r" = (.*?) fusion\(", entry))
+    sizes = re.findall(rf"\b{PTX_NAMES[dtype]}\[([\d,]+)\]", results)
+    return math.prod(shape) in [math.prod(map(int, size.split(","))) for size in sizes]
+
+
+def test_plain_jax_has_the_faults_that_these_tests_look_for():
+    def plain(a, b):
+        return (a @ b).astype(jnp.float16).astype(jnp.float32) / b
+
+    compiled = compile_for_h100(plain, *[((256, 256), "float32")] * 2)
+    assert not rounds_to(compiled, "float16")
+    assert APPROXIMATE_DIVISION.search(compiled.ptx)
+    assert "tf32" in compiled.ptx
+
+
+@pytest.mark.parametrize(
+    ("op", "shape", "dtype"),
+    [
+        (jaxcube.flat_quant, (16384, 112, 128), "float16"),
+        (jaxcube.flat_quant, (4096, 1, 128), "bfloat16"),
+        (jaxcube.fake_flat_quant, (4096, 64, 64), "bfloat16"),
+    ],
+)
+def test_flat_quant_keeps_its_roundings_in_a_few_launches(op, shape, dtype):
+    compiled = compile_for_h100(op, *tokens(*shape, dtype))
+    assert rounds_to(compiled, dtype) and stores(compiled, dtype, shape)
+    assert re.search(r"and\.b32 .*, -8192;", compiled.ptx)  # 11 significant bits
+    assert "rcp.rn.f64" in compiled.ptx and not APPROXIMATE_DIVISION.search(compiled.ptx)
+    assert on_tensor_cores(compiled, dtype)
+    assert compiled.count("while") == 0 and compiled.count("fusion", "custom-call") <= 8
+
+
+@pytest.mark.parametrize("shape", [(4096, 64, 64), (4096, 1, 128)])
+def test_the_chips_y_is_float16_even_for_bfloat16(shape):
+    compiled = compile_for_h100(like_the_chip, *tokens(*shape, "bfloat16"))
+    for dtype in ("bfloat16", "float16"):
+        assert rounds_to(compiled, dtype) and stores(compiled, dtype, shape)
+    assert not APPROXIMATE_DIVISION.search(compiled.ptx)
+
+
+@pytest.mark.parametrize(
+    ("op", "arguments"),
+    [
+        (jaxcube.flat_quant, tokens(4096, 64, 64, "float32")),
+        (jaxcube.matmul, [((1024, 1024), "float32")] * 2),
+    ],
+)
+def test_float32_products_are_not_tf32(op, arguments):
+    compiled = compile_for_h100(op, *arguments)
+    assert compiled.count("custom-call") == 0  # or the product would be out of sight, in cuBLAS
+    assert "fma.rn.f32" in compiled.ptx and "tf32" not in compiled.ptx
+    assert not APPROXIMATE_DIVISION.search(compiled.ptx)
+
+
+def w4a4(a, b, scale):
+    return jaxcube.quant_matmul(jaxcube.Quantized(a, scale), jaxcube.Quantized(b, scale))
+
+
+@pytest.mark.parametrize(
+    ("op", "operands", "dtype"),
+    [
+        *((jaxcube.matmul, (dtype, dtype), dtype) for dtype in PTX_NAMES),
+        (partial(jaxcube.w4a8_matmul, scale=1.5), ("int8", "uint8"), "int8"),
+        (partial(w4a4, scale=np.ones(4096, np.float32)), ("uint8", "uint8"), "int8"),
+    ],
+)
+def test_narrow_products_use_the_tensor_cores_without_a_loop(op, operands, dtype):
+    compiled = compile_for_h100(op, *(((4096, 4096), operand) for operand in operands))
+    assert on_tensor_cores(compiled, dtype) and compiled.count("while") == 0
