@@ -157,7 +157,10 @@ def _compare_folder(folder: Path, request: _Request, ignore_age: bool) -> Report
             hf32=bool(manifest.options.get("hf32")),
             scales=None if not scales or any(map(wrong_size, scales)) else scales,
         )
-        rule = request.bind(rule_named(output.rule), subject)
+        default = rule_named(output.rule)
+        # An rtol is meant for the scales; on their codes it would amount to `exact`.
+        own = request.rule is Tolerance and golden.layout.packed
+        rule = default(subject) if own else request.bind(default, subject)
         tile, core = request.tile or output.tile, request.core or output.core
         result = judge(output.name, rule, tile, core, request.show)
         if doubt := _doubt(actual.path, golden.path, written):

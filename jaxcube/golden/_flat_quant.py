@@ -219,6 +219,7 @@ def _group_list(supply: Inputs, op: _Op, given: Any, kind: int) -> Input | None:
         return None
     if op.mx:
         raise ValueError("group_list is for int4 output: the chips that have fp4 take no list")
+    whole("the count of tokens, with a group list,", op.k, 1, 2**31 - 1)
     groups = constant(path, flat.reshape(-1, 2) if kind == 2 and flat.size % 2 == 0 else flat)
     return dataclasses.replace(groups, origin=None if given is not None else own.origin)
 

@@ -81,6 +81,7 @@ def test_default_rules_pass_another_order_and_catch_truncation(tmp_path):
     save(tmp_path, manifest, *kernel(x.astype(np.float32), p1, p2, sums=np.float32))
     report = golden.compare(tmp_path)
     assert report and all(result.differing for result in report.results)
+    assert golden.compare(tmp_path, rtol=0.01) and not golden.compare(tmp_path, rtol=1e-6)
     save(tmp_path, manifest, *kernel(x, p1, p2, rounding=np.trunc))
     assert not golden.compare(tmp_path) and golden.compare(tmp_path, rule="within-one")
 
