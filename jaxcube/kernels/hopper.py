@@ -24,6 +24,10 @@ from jaxcube.kernels.hopper_layout import WGMMA_ROWS, Layout
 Kernel = Callable[..., tuple[Array, Array]]
 Ref = Any
 
+# Pallas's annotations make these two look abstract.
+_tiled: Any = plgpu.TilingTransform
+_swizzled: Any = plgpu.SwizzleTransform
+
 
 class _Shared(NamedTuple):
     """A block's shared memory. All but the factors have a part for each warpgroup."""
@@ -127,11 +131,10 @@ def _varying_like(arguments: Any, results: Any) -> Any:
 
 def _shared(layout: Layout, dtype: Any) -> _Shared:
     def operand(shape: tuple[int, ...], swizzle: int) -> Ref:
-        transforms = plgpu.TilingTransform((8, swizzle // 2)), plgpu.SwizzleTransform(swizzle)
-        return plgpu.SMEM(shape, dtype, transforms=transforms)
+        return plgpu.SMEM(shape, dtype, transforms=(_tiled((8, swizzle // 2)), _swizzled(swizzle)))
 
     groups, rows, n = layout.warpgroups, layout.rows, layout.n
-    swizzled = (plgpu.SwizzleTransform(n // 2),) if layout.swizzles_codes else ()
+    swizzled = (_swizzled(n // 2),) if layout.swizzles_codes else ()
     return _Shared(
         p1=operand((rows, rows), layout.left_swizzle),
         p2=operand((n, n), layout.right_swizzle),
