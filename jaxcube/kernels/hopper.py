@@ -53,7 +53,8 @@ def interpreted(m: int, n: int) -> Kernel:
         raise ValueError(f"interpret=True needs jax 0.12.2 or later, got {jax.__version__}")
     # Simulated warpgroups that wait at a barrier can use up the CPU's threads, and then hang.
     layout = Layout(m, n, max_warpgroups=1)
-    return _batchable(partial(launch, layout, 1, plgpu.InterpretGPUParams()))
+    interpreter = plgpu.InterpretGPUParams()  # type: ignore[attr-defined, unused-ignore]
+    return _batchable(partial(launch, layout, 1, interpreter))
 
 
 def _batchable(kernel: Kernel) -> Kernel:
