@@ -1,6 +1,6 @@
 """Quantize the rows of a real weight matrix with FlatQuant, on XLA and on the model of a chip.
 
-    python examples/demo.py [FILE.safetensors] [--tensor NAME] [--soc CHIP]
+python examples/demo.py [FILE.safetensors] [--tensor NAME] [--soc CHIP]
 """
 
 import time
@@ -72,7 +72,9 @@ def compare_factors(rows: np.ndarray, chip: Ascend) -> None:
             print(f"{label:10}{name:22}{figures}")
     plan = chip.plan_flat_quant((len(x), m, n), x.dtype)
     print("\nTimes are this machine's, not a chip's.")
-    print(f"The chip's host would pick tiling key {plan.key} on {plan.block_dim} cores. Each holds:")
+    print(
+        f"The chip's host would pick tiling key {plan.key} on {plan.block_dim} cores. Each holds:"
+    )
     for buffer in ("L1", "L0A", "L0B", "L0C", "UB"):
         used, size = plan.buffers[buffer], getattr(chip.platform, f"{buffer.lower()}_size")
         print(f"  {buffer:4}{'#' * round(30 * used / size):.<30} {used:7} of {size} bytes")

@@ -20,7 +20,7 @@ from jaxcube.core.rounding import (
     to_bits,
 )
 from jaxcube.kernels.product import product
-from jaxcube.kernels.schedule import own_pass
+from jaxcube.kernels.schedule import unfused
 
 Product = Callable[[Array, Array, DTypeLike], Array]
 
@@ -91,7 +91,7 @@ def normalised(y: Array, factor: Array, how: Arithmetic) -> Array:
 def packed_codes(y: Array, factor: Array, how: Arithmetic) -> Array:
     """The int4 codes of `y`, flattened and packed."""
     codes = to_bits(jnp.clip(normalised(y, factor, how), -8, 7) + _ROUNDER).astype(jnp.uint8)
-    return jnp.where(factor > 0, pack(own_pass(codes).ravel()), 0)
+    return unfused(lambda codes, keep: jnp.where(keep, pack(codes.ravel()), 0), codes, factor > 0)
 
 
 def skip_unless(active: Array | None, scale: Array, factor: Array) -> tuple[Array, Array]:

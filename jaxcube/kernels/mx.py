@@ -1,5 +1,7 @@
 """Microscaled FP4: E2M1 codes that share a power of two, in E8M0, in blocks of 32."""
 
+import functools
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -7,6 +9,7 @@ from jax.typing import DTypeLike
 
 from jaxcube.core.packing import decode_fp4, encode_fp4, pack, pad_to_multiple
 from jaxcube.core.rounding import from_bits, magnitude_bits, round_to, to_bits
+from jaxcube.kernels.schedule import unfused
 
 BLOCK = 32
 _NAN_EXPONENT = 255
@@ -16,15 +19,26 @@ _CARRIES = {0: 0, 6: 0x3FFFFF, 7: 0x1FFFFF}
 
 def quantize(y: Array, dtype: DTypeLike, dst_type_max: float) -> tuple[Array, Array]:
     """Packed codes `[size / 2]` and scale bytes `[ceil(size / 64), 2]` of one transformed token."""
+
+    def encode(blocks: Array, multiplier: Array, finite: Array) -> Array:
+        return jnp.where(finite, encode_fp4(blocks * multiplier), 0).astype(jnp.uint8)
+
+    def block_maxima(y: Array) -> Array:
+        # Folding by hand leaves XLA's slow reduction a quarter of the work.
+        folds = jnp.split(magnitude_bits(in_blocks(y)), 4, axis=1)
+        return functools.reduce(jnp.maximum, folds).max(axis=1, keepdims=True)
+
+    def in_blocks(y: Array) -> Array:
+        return pad_to_multiple(y.reshape(-1), 2 * BLOCK).reshape(-1, BLOCK)
+
     y = y if dtype == jnp.float32 else round_to(y, jnp.bfloat16)
-    blocks = pad_to_multiple(y.reshape(-1), 2 * BLOCK).reshape(-1, BLOCK)
-    largest = magnitude_bits(blocks).max(axis=1, keepdims=True)
+    largest = unfused(block_maxima, y)
     finite = largest >> 23 < _NAN_EXPONENT
     exponent = _shared_exponent(largest, dst_type_max)
     multiplier = jnp.where(largest >> 23 > 0, from_bits((254 - exponent) << 23), 0)
-    codes = jnp.where(finite, encode_fp4(blocks * multiplier), 0)
+    codes = unfused(lambda y, *rest: encode(in_blocks(y), *rest), y, multiplier, finite)
     scales = jnp.where(finite, exponent, _NAN_EXPONENT).astype(jnp.uint8)
-    return pack(codes).reshape(-1)[: y.size // 2], scales.reshape(-1, 2)
+    return pack(codes.reshape(-1)[: y.size]), scales.reshape(-1, 2)
 
 
 def dequantize(codes: Array, scales: Array) -> Array:

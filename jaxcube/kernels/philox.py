@@ -3,13 +3,12 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from jaxcube.kernels.schedule import repeat
+from jaxcube.kernels.schedule import repeat, unfused
 
 _MULTIPLIERS = np.array([0xD2511F53, 0xCD9E8D57], np.uint32)
 _KEY_STEPS = np.array([0x9E3779B9, 0xBB67AE85], np.uint32)
@@ -67,10 +66,9 @@ def _tile(
     """`height` by `width` words from (`row`, `column`) on; `column` is a multiple of 4."""
     per_row = -(-width // _GRAIN) * _GRAIN // 4
 
-    @jax.jit
     def make() -> Array:
         # One element for each word, with the word chosen by a select: LLVM then shares the rounds
-        # among a block's four. Stacking them is ten times slower.
+        # among a block's four. Stacking them, or fusing this with the reshape, is far slower.
         shape = (height * per_row, 4)
         blocks, words = (lax.broadcasted_iota(jnp.uint32, shape, axis) for axis in range(2))
         if stream.rows == 1:
@@ -87,11 +85,7 @@ def _tile(
         chosen = jnp.where(words < 2, jnp.where(words == 0, c0, c1), jnp.where(words == 2, c2, c3))
         return _as_dtype(chosen, stream.dtype)
 
-    def apart() -> Array:
-        # Fused with the reshape, the words share nothing. Before jax 0.12 only a branch stops that.
-        return lax.cond(lax.optimization_barrier(True), make, lambda: jnp.zeros_like(make()))
-
-    return lax.platform_dependent(cpu=apart, default=make).reshape(height, 4 * per_row)[:, :width]
+    return unfused(make).reshape(height, 4 * per_row)[:, :width]
 
 
 def _add(number: list[Array], addend: list[Array]) -> list[Array]:

@@ -25,9 +25,20 @@ def repeat(count: Index, step: Callable[[Any, Any], Any], state: Any) -> Any:
         return lax.fori_loop(0, count, step, state)
 
 
-def own_pass(results: Any) -> Any:
-    """Have the CPU store `results`, where fusing them with what follows would spoil its loop."""
-    return lax.platform_dependent(results, cpu=lax.optimization_barrier, default=lambda x: x)
+def unfused(compute: Callable[..., Array], *arrays: Array) -> Array:
+    """`compute(*arrays)` in a loop of its own on the CPU, where fusing would spoil both loops.
+
+    Before jax 0.12 XLA fuses across a barrier, but never across a branch.
+    """
+    compute = jax.jit(compute)  # traced once
+
+    def never(*arrays: Array) -> Array:
+        return jnp.zeros_like(compute(*arrays))
+
+    def in_a_branch(*arrays: Array) -> Array:
+        return lax.cond(lax.optimization_barrier(True), compute, never, *arrays)
+
+    return lax.platform_dependent(*arrays, cpu=in_a_branch, default=compute)
 
 
 def map_blocks(compute: Callable[[Any], Any], rows: Rows, block: int, devices: int = 1) -> Any:

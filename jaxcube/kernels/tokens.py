@@ -7,9 +7,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxcube.core.packing import pad_to_multiple
 from jaxcube.kernels import mx
 from jaxcube.kernels.flat_quant import Arithmetic, fake_quantize, quantize, transform
-from jaxcube.kernels.schedule import map_blocks, own_pass
+from jaxcube.kernels.schedule import map_blocks
+
+_VECTOR = 8  # float32 elements
 
 
 def per_token(clip_ratio: Array) -> Array | None:
@@ -28,7 +31,7 @@ def flat_quant(
 ) -> tuple[Array, Array]:
     def one_token(x: Array, own_ratio: Array | None, active: Array | None) -> tuple[Array, Array]:
         ratio = clip_ratio if own_ratio is None else own_ratio
-        return quantize(transform(x, p1, p2, how.dtype), ratio, active, how)
+        return quantize(_transform(x, p1, p2), ratio, active, how)
 
     return _map_tokens(one_token, (x, per_token(clip_ratio), active), block)
 
@@ -37,7 +40,7 @@ def flat_quant_mx(
     x: Array, p1: Array, p2: Array | None, dst_type_max: float, block: int
 ) -> tuple[Array, Array]:
     def one_token(x: Array) -> tuple[Array, Array]:
-        return mx.quantize(transform(x, p1, p2, x.dtype), x.dtype, dst_type_max)
+        return mx.quantize(_transform(x, p1, p2), x.dtype, dst_type_max)
 
     return _map_tokens(one_token, (x,), block)
 
@@ -52,7 +55,7 @@ def fake_flat_quant(
     @jax.checkpoint  # the backward pass recomputes a block, so that only `x` is kept
     def one_token(token: tuple[Array, Array]) -> Array:
         x, ratio = token
-        y = transform(x, p1, p2, x.dtype)
+        y = _transform(x, p1, p2)
         return (y if how is None else fake_quantize(y, ratio, how)).astype(x.dtype)
 
     tokens = (x, jnp.broadcast_to(clip_ratio, len(x)))
@@ -64,9 +67,11 @@ def fake_flat_quant(
     return lax.map(one_token, tokens, batch_size=next(divisors, block))
 
 
-def _map_tokens(one_token: Callable[..., Any], tokens: tuple[Any, ...], block: int) -> Any:
-    def one_block(tokens: tuple[Any, ...]) -> Any:
-        # Fused with the update of the results, the last pass would run on one core.
-        return own_pass(jax.vmap(one_token)(*tokens))
+def _transform(x: Array, p1: Array, p2: Array | None) -> Array:
+    # Rows of U that end in the middle of a vector are rounded and moved one element at a time.
+    padded = None if p2 is None else pad_to_multiple(p2, _VECTOR)
+    return transform(x, p1, padded, x.dtype)[:, : x.shape[1]]
 
-    return map_blocks(one_block, tokens, block, jax.device_count())
+
+def _map_tokens(one_token: Callable[..., Any], tokens: tuple[Any, ...], block: int) -> Any:
+    return map_blocks(lambda some: jax.vmap(one_token)(*some), tokens, block, jax.device_count())

@@ -10,6 +10,7 @@ from jax import Array
 
 FLOATS = tuple(map(np.dtype, (jnp.float16, jnp.bfloat16, jnp.float32)))
 PACKED = tuple(map(np.dtype, (jnp.uint8, jnp.int8, jnp.int32, jnp.uint32)))
+_ARRAYS = (np.ndarray, Array)
 
 
 def is_traced(value: Any) -> bool:
@@ -20,12 +21,19 @@ def is_traced(value: Any) -> bool:
 
 def as_array(name: str, value: Any) -> Any:
     """A JAX or NumPy array as it is, and a number or a list as an array."""
-    if isinstance(value, Array | np.ndarray):
+    if isinstance(value, _ARRAYS):
         return value
     array = jnp.asarray(value) if is_traced(value) else np.asarray(value)
     if array.dtype.kind in "OSU":
         raise TypeError(f"{name} must be an array of numbers, got {type(value).__name__}")
     return array
+
+
+def resident(scalar: np.ndarray | np.generic) -> Any:
+    """`scalar` on a device, for a cache to keep: sending it anew is a fifth of a small call."""
+    with jax.ensure_compile_time_eval():
+        array = jax.device_put(scalar)
+    return scalar if array.committed else array  # a mesh that is set now may not be later
 
 
 def with_dtype(name: str, array: Array, accepted: tuple[np.dtype, ...]) -> Array:

@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 
 from jaxcube.devices import Device, resolve
 from jaxcube.kernels.clamp import before
-from jaxcube.ops._arguments import FLOATS, as_array, integer, is_traced, one_of
+from jaxcube.ops._arguments import FLOATS, as_array, integer, is_traced, one_of, resident
 
 _DTYPES = (
     *(np.dtype(f"{k}{size}") for size in (1, 2, 4, 8) for k in "iu"),
@@ -46,7 +46,7 @@ def clamp(
     >>> clamp(np.float32([-0.0, np.nan, 7]), 0, 1).tolist()
     [0.0, nan, 1.0]
     """
-    array = as_array("x", x) if isinstance(x, Array | np.ndarray | np.generic) else jnp.asarray(x)
+    array = as_array("x", x) if hasattr(x, "dtype") else jnp.asarray(x)
     if array.dtype not in _DTYPES:
         raise TypeError(f"x must be {one_of(_DTYPES)}, got {array.dtype}")
     if array.dtype.itemsize == 8 and not jax.enable_x64.value:
@@ -87,9 +87,9 @@ def _bound(name: str, bound: Any, dtype: np.dtype) -> Any:
 
 
 @lru_cache(maxsize=256, typed=True)
-def _cached_number(name: str, number: float, sign: float, dtype: np.dtype) -> np.ndarray:
+def _cached_number(name: str, number: float, sign: float, dtype: np.dtype) -> Any:
     """`sign` tells the two zeros apart, which are equal as keys."""
-    return _cast(name, np.asarray(number, float if abs(number) >= 2**64 else None), dtype)
+    return resident(_cast(name, np.asarray(number, float if abs(number) >= 2**64 else None), dtype))
 
 
 def _cast(name: str, bound: np.ndarray, dtype: np.dtype) -> np.ndarray:

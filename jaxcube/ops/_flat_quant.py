@@ -3,7 +3,7 @@
 import math
 import numbers
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, NoReturn
 
 import jax
@@ -13,7 +13,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxcube.devices import Device, resolve
-from jaxcube.ops._arguments import FLOATS, as_array, integer, is_traced, with_dtype
+from jaxcube.ops._arguments import FLOATS, as_array, integer, is_traced, resident, with_dtype
 from jaxcube.ops._groups import tokens_to_process
 from jaxcube.ops._quantized import Quantized
 from jaxcube.ops._sharding import over_tokens
@@ -216,7 +216,7 @@ def _check_even(x: Array) -> None:
 def _checked_ratio(clip_ratio: Any) -> Any:
     """The ratio as float32, so that a new value never compiles anew."""
     if type(clip_ratio) is float and 1e-30 < clip_ratio <= 1:
-        return np.float32(clip_ratio)
+        return _cached_ratio(clip_ratio)
     ratio = as_array("clip_ratio", clip_ratio)
     if not (jnp.issubdtype(ratio.dtype, jnp.floating) or jnp.issubdtype(ratio.dtype, jnp.integer)):
         raise TypeError(f"clip_ratio must be a real number in (0, 1], got {ratio.dtype}")
@@ -226,6 +226,11 @@ def _checked_ratio(clip_ratio: Any) -> Any:
     if (wrong := values[~((values > 0) & (values <= 1))]).size:
         raise ValueError(f"clip_ratio must be in (0, 1], got {wrong[0]!s}")
     return values
+
+
+@lru_cache(maxsize=256)
+def _cached_ratio(clip_ratio: float) -> Any:
+    return resident(np.float32(clip_ratio))
 
 
 def _no_gradient(name: str, run: Callable[..., Any]) -> Callable[..., Any]:
