@@ -65,7 +65,7 @@ class Ascend(Device):
     def accept_group_list(self, groups: int, total: Any) -> Any:
         _limits.check_group_list(self.platform, groups)
         # The kernel takes a total of 0 to mean every token.
-        where = jnp.where if isinstance(total, Array) else np.where
+        where: Any = jnp.where if isinstance(total, Array) else np.where
         return where(total > 0, total, np.iinfo(np.int32).max)
 
     def accept_matmul(self, call: Matmul, columns: Columns) -> Matmul:

@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxcube import tiling
 from jaxcube.core.formats import FRACTAL
+from jaxcube.core.integers import ceil_div, round_up
 from jaxcube.kernels.chip_tokens import Schedule
 from jaxcube.kernels.cube import Blocks
 from jaxcube.tiling import CubeTiling, PlatformInfo
@@ -34,14 +35,6 @@ class FlatQuantPlan:
     buffers: Mapping[str, int] = dataclasses.field(hash=False)  # bytes that one core holds
 
 
-def _ceil(a: Any, b: Any) -> Any:
-    return (a + b - 1) // b
-
-
-def _align(a: Any, b: Any) -> Any:
-    return _ceil(a, b) * b
-
-
 @dataclass(frozen=True)
 class Host:
     """The host's rules for `k` tokens of `m` by `n`; `mx` asks for FP4."""
@@ -55,7 +48,7 @@ class Host:
 
     @property
     def padded(self) -> tuple[int, int]:
-        return _align(self.m, FRACTAL), _align(self.n, FRACTAL)
+        return round_up(self.m, FRACTAL), round_up(self.n, FRACTAL)
 
     @property
     def key(self) -> int:
@@ -78,36 +71,36 @@ class Host:
     @property
     def workspace(self) -> int:
         k, m, n, (ma, na) = self.k, self.m, self.n, self.padded
-        staged = min(_ceil(k, 4), 2 * self.platform.cube_cores) * (8 * m * n + 32 * ma * n)
-        own = {2: 2 * (_align(k, 2) * ma * n + ma * ma), 4: staged, 5: 32 * k * na, 6: staged}
+        staged = min(ceil_div(k, 4), 2 * self.platform.cube_cores) * (8 * m * n + 32 * ma * n)
+        own = {2: 2 * (round_up(k, 2) * ma * n + ma * ma), 4: staged, 5: 32 * k * na, 6: staged}
         return (48 if self.mx else 16) * 2**20 + own.get(self.key, 2 * k * ma * n)
 
     @property
     def iter_batch(self) -> int:
         ma, na = self.padded
         in_l1 = (_L1_BYTES - 2 * ma * ma - 2 * na * na) // (4 * ma * na)
-        per_core = _ceil(self.k, self.platform.cube_cores)
+        per_core = ceil_div(self.k, self.platform.cube_cores)
         return max(1, min(in_l1, 256 // max(ma, na), 32768 // (ma * na), per_core))
 
     @property
     def group(self) -> int:
         """Tokens in one step."""
-        slab = min(_MAX_BASE, _align(_ceil(self.k, self.cores), FRACTAL))
+        slab = min(_MAX_BASE, round_up(ceil_div(self.k, self.cores), FRACTAL))
         return {2: 2, 4: _KEY_4_GROUP, 5: slab, 6: self.iter_batch}.get(self.key, 1)
 
     def span(self, count: Any) -> Any:
         """Consecutive tokens that a core takes, of `count`. Key 6 deals them out instead."""
         if self.key == 4:
-            return _align(_ceil(count, self.cores), _KEY_4_GROUP)
+            return round_up(ceil_div(count, self.cores), _KEY_4_GROUP)
         unit = self.group if self.key == 5 else 1
-        units = _ceil(count, unit)
-        batch = _align(_ceil(units, 16 * self.cores), 4)
-        return unit * _align(_ceil(units, self.cores), batch)
+        units = ceil_div(count, unit)
+        batch = round_up(ceil_div(units, 16 * self.cores), 4)
+        return unit * round_up(ceil_div(units, self.cores), batch)
 
     def tokens_of(self, core: Any, count: Any, xp: Any = np) -> Any:
         if self.key == 6:
             rounds, rest = divmod(count, self.group * self.cores)
-            return rounds * self.group + _ceil(rest - core, self.cores)
+            return rounds * self.group + ceil_div(rest - core, self.cores)
         span = self.span(xp.maximum(count, 1))
         return xp.clip(count - core * span, 0, span)
 
@@ -120,7 +113,7 @@ class Host:
             last = count - rest + core * each + jnp.minimum(core, extra)
             return jnp.where(step < rounds, (step * self.cores + core) * self.group, last)
 
-        return _ceil(self.tokens_of(core, count, jnp), self.group), first_token
+        return ceil_div(self.tokens_of(core, count, jnp), self.group), first_token
 
     def tilings(self) -> tuple[CubeTiling, CubeTiling]:
         """The right and the left product of key 4, each for one core."""

@@ -1,5 +1,8 @@
 """The operators of Ascend NPUs as pure jitted JAX functions."""
 
+import importlib
+from types import ModuleType
+
 from jaxcube import devices, tiling
 from jaxcube.core.scale_word import pack_scale, unpack_scale
 from jaxcube.devices import default_device
@@ -45,3 +48,10 @@ __all__ = [
     "unpack_scale",
     "w4a8_matmul",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """`jaxcube.golden` and `jaxcube.learn` load on first use; the ops need neither."""
+    if name in ("golden", "learn"):
+        return importlib.import_module(f"jaxcube.{name}")
+    raise AttributeError(f"module 'jaxcube' has no attribute {name!r}")

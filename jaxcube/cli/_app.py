@@ -38,8 +38,9 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.add_typer(_golden.app, name="golden")
-for command in (compare, tile, devices):
-    app.command()(command)
+app.command()(compare)
+app.command(context_settings={"ignore_unknown_options": True})(tile)  # so that -5 is a size
+app.command()(devices)
 
 
 def main() -> None:

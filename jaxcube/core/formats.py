@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from jax import Array
 
+from jaxcube.core.integers import ceil_div
 from jaxcube.core.packing import pad_to_multiple
 
 # A padded matrix is viewed as [fractal row, row in it, fractal column, column in it]. A format is
@@ -21,7 +22,7 @@ class Fractals(NamedTuple):
 
     def view(self, rows: int, columns: int) -> tuple[int, int, int, int]:
         height, width = (FRACTAL, self.c0) if self.name[1] == "Z" else (self.c0, FRACTAL)
-        return -(-rows // height), height, -(-columns // width), width
+        return ceil_div(rows, height), height, ceil_div(columns, width), width
 
     def shape(self, rows: int, columns: int) -> tuple[int, ...]:
         return tuple(self.view(rows, columns)[axis] for axis in ORDERS[self.name])

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from jaxcube.tiling._integers import integer
+from jaxcube.core.integers import integer
 
 Shape = str | int | Sequence[int]
 Bounds = str | Sequence[float]

@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxcube import ops
 from jaxcube.core.dtypes import parse_dtype
+from jaxcube.core.integers import ceil_div
 from jaxcube.devices import Xla
 from jaxcube.golden._arguments import Bounds, parse_bounds, whole
 from jaxcube.golden._case import (
@@ -29,7 +30,6 @@ from jaxcube.golden._manifest import Manifest, Output
 from jaxcube.golden._random import limits, uniform
 from jaxcube.golden._storage import Layout
 from jaxcube.golden._write import Folder, WriteOptions, write
-from jaxcube.tiling._integers import ceil_div
 
 _PATHS = {
     "src": "input/input_src.bin",

@@ -8,12 +8,12 @@ import ml_dtypes
 import numpy as np
 
 from jaxcube.core.dtypes import bit_width
+from jaxcube.core.integers import round_up
 from jaxcube.golden._differences import differences, wide
 from jaxcube.golden._evidence import Evidence, Tally
 from jaxcube.golden._report import Fault
 from jaxcube.golden._rules import Rule
 from jaxcube.golden._storage import WINDOW, Elements, Layout, RawFile, bits, is_float
-from jaxcube.tiling._integers import round_up
 
 _PROBES = 512
 _LISTED = 8

@@ -6,8 +6,8 @@ from typing import Self
 
 import numpy as np
 
+from jaxcube.core.integers import ceil_div
 from jaxcube.golden._storage import Layout
-from jaxcube.tiling._integers import ceil_div
 
 _MAP_CELLS = 1 << 18
 _SAMPLE = 512

@@ -12,6 +12,7 @@ import numpy as np
 
 from jaxcube import ops
 from jaxcube.core.dtypes import parse_dtype
+from jaxcube.core.integers import ceil_div
 from jaxcube.devices import Ascend, FlatQuantPlan, Xla
 from jaxcube.devices._flat_quant_host import Host
 from jaxcube.golden._arguments import (
@@ -39,7 +40,6 @@ from jaxcube.golden._random import choice, uniform
 from jaxcube.golden._storage import Layout
 from jaxcube.golden._write import Folder, WriteOptions, write
 from jaxcube.ops._groups import tokens_to_process
-from jaxcube.tiling._integers import ceil_div
 
 _LAUNCH_TOKENS = 262144
 _INT4, _FP4 = np.dtype(ml_dtypes.int4), np.dtype(ml_dtypes.float4_e2m1fn)

@@ -8,13 +8,13 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxcube.core.integers import ceil_div
 from jaxcube.golden._arguments import whole
 from jaxcube.golden._case import Files, Input, even_step, padded
 from jaxcube.golden._edges import Plant, by_row, special_values, sprinkle, tiny_values
 from jaxcube.golden._inputs import Inputs
 from jaxcube.golden._random import Distribution, choice, limits, uniform
 from jaxcube.golden._storage import Layout, RawFile, is_float
-from jaxcube.tiling._integers import ceil_div
 
 _MAX_K = 2**24 - 1  # a block spans all of K
 _WIDER = 4  # operand elements to a byte of the chunk size: a product is fast only in large blocks

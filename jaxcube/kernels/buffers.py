@@ -10,6 +10,7 @@ from jax.typing import DTypeLike
 
 from jaxcube.core.dtypes import bit_width
 from jaxcube.core.errors import BufferOverflowError
+from jaxcube.core.integers import ceil_div
 from jaxcube.tiling import PlatformInfo
 
 
@@ -23,7 +24,7 @@ class Buffers:
         self, buffer: str, role: str, tile: Array, dtype: DTypeLike | None = None, slots: int = 1
     ) -> Array:
         """Charge `slots` copies of `tile`, which the chip stores as `dtype`, and return it."""
-        size = -(-tile.size * bit_width(np.dtype(dtype or tile.dtype)) // 8) * slots
+        size = ceil_div(tile.size * bit_width(np.dtype(dtype or tile.dtype)), 8) * slots
         if size > self.roles[buffer].get(role, 0):
             self.roles[buffer][role] = size
         return tile

@@ -10,6 +10,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from jaxcube.core.formats import FRACTAL
+from jaxcube.core.integers import round_up
 from jaxcube.core.packing import pad_to_multiple
 from jaxcube.kernels import flat_quant as token
 from jaxcube.kernels import mx
@@ -46,7 +47,7 @@ def flat_quant(
     buffers: Buffers,
 ) -> tuple[Array, Array]:
     n = x.shape[2]
-    rows = FRACTAL * (_VECTOR_ELEMENTS // FRACTAL // (n + -n % FRACTAL))
+    rows = FRACTAL * (_VECTOR_ELEMENTS // FRACTAL // round_up(n, FRACTAL))
     together = min(schedule.group, len(x), rows) if schedule.left is None else 1
 
     def one_token(y: Array, own_ratio: Array | None, active: Array | None) -> tuple[Array, Array]:

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxcube.core.integers import ceil_div
 from jaxcube.kernels.buffers import Buffers
 from jaxcube.kernels.schedule import block_filler, repeat
 
@@ -29,7 +30,7 @@ def clamp_in_tiles(
         return ub.hold("UB", "result", result, x.dtype, 2)
 
     fill, blank = block_filler(clamp_tile, tensors, size)
-    bits = repeat(-(-x.size // size), lambda i, done: fill(i * size, done), blank)
+    bits = repeat(ceil_div(x.size, size), lambda i, done: fill(i * size, done), blank)
     return lax.bitcast_convert_type(_zero_from(count, bits.reshape(x.shape)), x.dtype)
 
 

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
+from jaxcube.core.integers import ceil_div, round_up
 from jaxcube.core.packing import pad_to_multiple
 from jaxcube.core.rounding import round_to
 from jaxcube.kernels import matmul
@@ -49,8 +50,8 @@ class Blocks:
         """How far along each axis the tiles of a share of this size extend."""
         long, short = max(self.step_ka, self.step_kb), min(self.step_ka, self.step_kb)
         # A short tile may start anywhere in the last long one.
-        depth = k + -k % (long * self.base_k) + -long % short * self.base_k
-        return m + -m % (self.step_m * self.base_m), n + -n % (self.step_n * self.base_n), depth
+        depth = round_up(k, long * self.base_k) + -long % short * self.base_k
+        return round_up(m, self.step_m * self.base_m), round_up(n, self.step_n * self.base_n), depth
 
 
 class _Share(NamedTuple):
@@ -96,7 +97,7 @@ def tiled_product(
     """
     (m, k), n = a.shape, b.shape[1]
     share_m, share_n, share_k = share or (m, n, k)
-    down, across, deep = -(-m // share_m), -(-n // share_n), -(-k // share_k)
+    down, across, deep = ceil_div(m, share_m), ceil_div(n, share_n), ceil_div(k, share_k)
     reach_m, reach_n, reach_k = blocks.reach(share_m, share_n, share_k)
     if not jnp.issubdtype(dtype, jnp.integer):  # widened once, and not block by block
         a, b = round_to(a, dtype), round_to(b, dtype)
@@ -131,7 +132,11 @@ def _core_product(
     buffers: Buffers,
 ) -> Array:
     m, n, k = share.size
-    m_blocks, n_blocks, k_blocks = -(-m // s.base_m), -(-n // s.base_n), -(-k // s.base_k)
+    m_blocks, n_blocks, k_blocks = (
+        ceil_div(m, s.base_m),
+        ceil_div(n, s.base_n),
+        ceil_div(k, s.base_k),
+    )
     long_step, short_step = max(s.step_ka, s.step_kb), min(s.step_ka, s.step_kb)
 
     def load_a(tile: Array, first: Index) -> tuple[Array, Index]:
@@ -185,7 +190,9 @@ def _core_product(
         return _sweep(down, across, not s.n_first, one_block, result)
 
     blank = jnp.broadcast_to(zero, s.reach(m, n, k)[:2])
-    return _sweep(-(-m_blocks // s.step_m), -(-n_blocks // s.step_n), s.n_first, one_tile, blank)
+    return _sweep(
+        ceil_div(m_blocks, s.step_m), ceil_div(n_blocks, s.step_n), s.n_first, one_tile, blank
+    )
 
 
 def _sweep(
@@ -199,7 +206,7 @@ def _sweep(
 
 def _steps(first: Index, end: Index, step: int, visit: Callable[..., Array], state: Array) -> Array:
     """`visit(start, stop, state)` for each piece of `step` from `first` to `end`."""
-    count = (end - first + step - 1) // step
+    count = ceil_div(end - first, step)
     if isinstance(count, int) and count == 1:
         return visit(first, end, state)
 

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
+from jaxcube.core.integers import ceil_div
 from jaxcube.core.packing import pack
 from jaxcube.core.rounding import (
     FLOAT16_MANTISSA,
@@ -65,7 +66,7 @@ def transform(
 def largest_magnitude(y: Array) -> Array:
     """max(abs(y)), or NaN if `y` holds one."""
     # Folding the rows by hand fuses with `abs`; XLA's own reduction would store abs(y) first.
-    height = -(-len(y) // 8)
+    height = ceil_div(len(y), 8)
     folds = [y[min(row, len(y) - height) :][:height] for row in range(0, len(y), height)]
     return from_bits(functools.reduce(jnp.maximum, map(magnitude_bits, folds)).max(0).max())
 

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxcube.core.integers import ceil_div
 from jaxcube.core.packing import interleave, pad_to_multiple, split_nibbles, unpack
 from jaxcube.core.rounding import keep_mantissa, multiply
 from jaxcube.core.scale_word import OFFSET_RANGE, SCALE_MANTISSA
@@ -63,9 +64,9 @@ def sums(a: Array, b: Array, bias: Array | None, call: Matmul, block: int | None
     else:
         # One row alone would take XLA's slow route for a vector.
         rows = pad_to_multiple(a.T if call.transpose_a else a, 2 if call.m == 1 else 1, 0)
-        steps = -(-len(b) // block)
+        steps = ceil_div(len(b), block)
         walk = _over_columns if call.transpose_b else _over_k
-        total = walk(rows, b, steps, -(-len(b) // steps))[: call.m, : call.n]
+        total = walk(rows, b, steps, ceil_div(len(b), steps))[: call.m, : call.n]
     return total if bias is None else total + bias.astype(total.dtype)
 
 

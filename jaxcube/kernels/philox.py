@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
+from jaxcube.core.integers import ceil_div, round_up
 from jaxcube.kernels.schedule import repeat, unfused
 
 _MULTIPLIERS = np.array([0xD2511F53, 0xCD9E8D57], np.uint32)
@@ -57,14 +58,14 @@ def generate(
         return fill(words, jnp.uint32(columns - rest), rest) if rest else words
 
     blank = jnp.zeros_like(key[0] ^ counter[0], stream.dtype, shape=(rows, columns))
-    return repeat(-(-rows // height), fill_rows, blank)
+    return repeat(ceil_div(rows, height), fill_rows, blank)
 
 
 def _tile(
     key: Array, counter: Array, stream: Stream, row: Array, column: Array, height: int, width: int
 ) -> Array:
     """`height` by `width` words from (`row`, `column`) on; `column` is a multiple of 4."""
-    per_row = -(-width // _GRAIN) * _GRAIN // 4
+    per_row = round_up(width, _GRAIN) // 4
 
     def make() -> Array:
         # One element for each word, with the word chosen by a select: LLVM then shares the rounds

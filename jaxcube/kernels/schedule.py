@@ -13,6 +13,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxcube.core.integers import ceil_div
+
 Rows = Any
 Index = int | Array
 
@@ -52,8 +54,8 @@ def map_blocks(compute: Callable[[Any], Any], rows: Rows, block: int, devices: i
         return compute(rows)
     lanes = math.gcd(count, devices)
     length = count // lanes
-    steps = -(-length // max(block // lanes, 1))
-    height = -(-length // steps)
+    steps = ceil_div(length, max(block // lanes, 1))
+    height = ceil_div(length, steps)
 
     def merge(a: Array) -> Array:
         return a.reshape(a.shape[0] * a.shape[1], *a.shape[2:])

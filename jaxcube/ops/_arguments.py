@@ -1,6 +1,5 @@
 """Checks that several ops make of their arguments."""
 
-import operator
 from typing import Any
 
 import jax
@@ -48,14 +47,3 @@ def with_dtype(name: str, array: Array, accepted: tuple[np.dtype, ...]) -> Array
 def one_of(choices: Any) -> str:
     *others, last = map(str, choices)
     return f"{', '.join(others)} or {last}" if others else last
-
-
-def integer(name: str, value: Any, low: int, high: int) -> int:
-    """`value`, which is known at call time, as a Python int from `low` to `high`."""
-    if type(value) is int and low <= value <= high:
-        return value
-    if isinstance(value, bool) or is_traced(value) or not hasattr(value, "__index__"):
-        raise TypeError(f"{name} must be an integer known at call time, got {value!r}")
-    if not low <= operator.index(value) <= high:
-        raise ValueError(f"{name} must be from {low} to {high}, got {value}")
-    return operator.index(value)

@@ -12,8 +12,9 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from jaxcube.core.integers import integer
 from jaxcube.devices import Device, resolve
-from jaxcube.ops._arguments import FLOATS, as_array, integer, is_traced, resident, with_dtype
+from jaxcube.ops._arguments import FLOATS, as_array, is_traced, resident, with_dtype
 from jaxcube.ops._groups import tokens_to_process
 from jaxcube.ops._quantized import Quantized
 from jaxcube.ops._sharding import over_tokens
@@ -175,12 +176,12 @@ def _per_token(
     """`run` on the same arguments, checked, and with `x` as `[tokens, M, N]`."""
     lead = _leading_axes(x, p1, p2)
     x, p1, p2 = (with_dtype(k, a, FLOATS) for k, a in {"x": x, "p1": p1, "p2": p2}.items())
-    if ratio.shape not in (lead, (), (1,)):
+    if ratio.shape not in (lead, (*lead, 1), (), (1,)):
         raise ValueError(
             f"clip_ratio must be one number or one per token, shape {lead}; got shape {ratio.shape}"
         )
     ratio = ratio.astype(jnp.float32)
-    own, common = (None, ratio.reshape(())) if ratio.size == 1 else (ratio, None)
+    own, common = (None, ratio.reshape(())) if ratio.size == 1 else (ratio.reshape(lead), None)
 
     def launch(tokens: tuple[Any, ...], shared: tuple[Any, ...]) -> Any:
         (x, own, active), (p1, p2, common) = tokens, shared

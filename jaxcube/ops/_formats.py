@@ -14,8 +14,9 @@ from jax.typing import ArrayLike
 from jaxcube.core import packing
 from jaxcube.core.dtypes import bit_width
 from jaxcube.core.formats import FRACTAL, ORDERS, Fractals
+from jaxcube.core.integers import ceil_div, integer, round_up
 from jaxcube.devices import Device, resolve
-from jaxcube.ops._arguments import PACKED, as_array, integer, one_of, with_dtype
+from jaxcube.ops._arguments import PACKED, as_array, one_of, with_dtype
 
 Role = Literal["input", "result"] | None
 
@@ -94,10 +95,10 @@ def _from_format(z: Array, name: str, shape: tuple[int, ...], role: Role, packed
     if name in ORDERS:
         stored = Fractals(name, c0).shape(rows, columns)
     else:
-        width = columns + -columns % c0 if name == "ND_ALIGN" else columns
+        width = round_up(columns, c0) if name == "ND_ALIGN" else columns
         stored = (width,) if name == "VECTOR" else (rows, width)
     if packed:
-        z, stored = packing.to_bytes(z), (*stored[:-1], -(-stored[-1] // 2))
+        z, stored = packing.to_bytes(z), (*stored[:-1], ceil_div(stored[-1], 2))
     if not lead and z.shape[-len(stored) :] == stored:
         lead = list(z.shape[: -len(stored)])
     if z.shape not in ((*lead, *stored), (math.prod((*lead, *stored)),)):

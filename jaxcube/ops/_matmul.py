@@ -13,9 +13,10 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxcube.core import packing
 from jaxcube.core.dtypes import parse_dtype
+from jaxcube.core.integers import ceil_div, integer
 from jaxcube.devices import Device, resolve
 from jaxcube.kernels.matmul import Columns, Matmul
-from jaxcube.ops._arguments import FLOATS, PACKED, as_array, integer, one_of, with_dtype
+from jaxcube.ops._arguments import FLOATS, PACKED, as_array, one_of, with_dtype
 from jaxcube.ops._quantized import Quantized, as_quantized, token_scales
 from jaxcube.ops._sharding import over_tokens
 from jaxcube.tiling import CubeTiling, check
@@ -152,13 +153,13 @@ def _w4a8_matmul(
             raise ValueError(f"packed_b must be a matrix, or flat with n given; got {b.shape}")
         n = len(b) if transpose_b else b.shape[1] * per_word
     rows, length = (n, k) if transpose_b else (k, n)
-    expected = (rows, -(-length // per_word))
+    expected = (rows, ceil_div(length, per_word))
     if b.shape not in (expected, (math.prod(expected),)):
         raise ValueError(
             f"packed_b must have shape {expected} to hold K = {k} by N = {n} in {b.dtype}"
             f"{', transposed' * transpose_b}; got shape {b.shape}"
         )
-    b = packing.to_bytes(b.reshape(expected))[:, : -(-length // 2)]
+    b = packing.to_bytes(b.reshape(expected))[:, : ceil_div(length, 2)]
 
     def run(a: Array, weights: tuple[Array, Columns]) -> Array:
         call = Matmul(len(a), n, k, _INT8, out_dtype, transpose_a, transpose_b, packed_b=True)
@@ -188,7 +189,7 @@ def quant_matmul(
         device: a device or its name.
 
     Returns:
-        `[..., out]`.
+        `[..., out]`. An M of 1 stays as an axis, since it reads as a batch of flat tokens too.
     """
     operands = as_quantized("x", x), as_quantized("w", w), *_optional(bias=bias)
     return _quant_matmul(*operands, _float_dtype(out_dtype), resolve(device))
@@ -199,8 +200,12 @@ def _quant_matmul(
     x: Quantized, w: Quantized, bias: Array | None, out_dtype: np.dtype, device: Device
 ) -> Array:
     (x_bytes, x_scale), (w_bytes, w_scale) = _int4_rows("x", x), _int4_rows("w", w)
+    if w_scale.ndim == 0 and w.values.shape[:-1] == (1,):
+        w_bytes, w_scale = w_bytes[None], w_scale[None]
     if w_scale.ndim != 1:
         raise ValueError(f"w must have one scale for each row, [out]; got shape {w_scale.shape}")
+    if x.values.shape[x_scale.ndim : -1] == (1,):  # M = 1, which may be the caller's own axis
+        x_bytes, x_scale = x_bytes[..., None, :], x_scale[..., None]
     n, k, x_k = len(w_bytes), 2 * w_bytes.shape[-1], 2 * x_bytes.shape[-1]
     if x_k != k:
         raise ValueError(f"the inner sizes differ: x has {x_k} values a token, and w has {k} a row")

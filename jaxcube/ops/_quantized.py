@@ -11,9 +11,10 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxcube.core import packing
 from jaxcube.core.dtypes import parse_dtype
+from jaxcube.core.integers import ceil_div, integer
 from jaxcube.devices import Device, resolve
 from jaxcube.kernels import mx
-from jaxcube.ops._arguments import PACKED, as_array, integer, is_traced, one_of, with_dtype
+from jaxcube.ops._arguments import PACKED, as_array, is_traced, one_of, with_dtype
 
 
 class Quantized(NamedTuple):
@@ -44,7 +45,7 @@ def dequantize(quantized: Quantized, *, device: Device | str | None = None) -> A
 def _dequantize(values: Array, scale: Array) -> Array:
     codes = _unpack_int4(values, -1, None)
     if scale.dtype == jnp.float8_e8m0fnu:
-        expected = (*codes.shape[:-1], -(-codes.shape[-1] // (2 * mx.BLOCK)), 2)
+        expected = (*codes.shape[:-1], ceil_div(codes.shape[-1], 2 * mx.BLOCK), 2)
         if scale.shape != expected:
             raise ValueError(
                 f"scale must have shape {expected} for FP4 values {values.shape}, got {scale.shape}"

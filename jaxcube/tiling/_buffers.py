@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxcube.tiling._integers import Ints, ceil_div, round_up
+from jaxcube.core.integers import Ints, ceil_div, round_up
 from jaxcube.tiling._problem import FRACTAL, SECTOR, Operand, Problem
 from jaxcube.tiling._record import CubeTiling
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxcube.core.dtypes import bit_width, parse_dtype
 from jaxcube.core.errors import BufferOverflowError, UnsupportedError
+from jaxcube.core.integers import INT32_MAX, integer
 from jaxcube.tiling._enums import (
     CubeFormat,
     DataType,
@@ -16,7 +17,6 @@ from jaxcube.tiling._enums import (
     MatrixTraverse,
     TPosition,
 )
-from jaxcube.tiling._integers import INT32_MAX, integer
 from jaxcube.tiling._plan import plan
 from jaxcube.tiling._platform import PlatformInfo, as_platform
 from jaxcube.tiling._problem import DEFAULT_CHIP, FRACTAL, SECTOR

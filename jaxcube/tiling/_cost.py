@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxcube.core.integers import Ints, ceil_div, round_up
 from jaxcube.tiling._buffers import column_bytes
-from jaxcube.tiling._integers import Ints, ceil_div, round_up
 from jaxcube.tiling._problem import FRACTAL, SECTOR, Operand, Problem
 from jaxcube.tiling._rules import core_grid
 

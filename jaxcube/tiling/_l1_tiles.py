@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxcube.core.integers import ceil_div
 from jaxcube.tiling._buffers import column_bytes, l1_block_bytes
-from jaxcube.tiling._integers import ceil_div
 from jaxcube.tiling._request import Request
 from jaxcube.tiling._table import Table, cross, evenly
 

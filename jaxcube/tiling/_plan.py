@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from jaxcube.core.integers import ceil_div, integer
 from jaxcube.tiling._buffers import derive
-from jaxcube.tiling._integers import ceil_div, integer
 from jaxcube.tiling._platform import PlatformInfo
 from jaxcube.tiling._problem import DEFAULT_CHIP, describe, sizes
 from jaxcube.tiling._record import CubeTiling

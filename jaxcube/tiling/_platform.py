@@ -10,8 +10,8 @@ from typing import Any, Self
 import numpy as np
 
 from jaxcube.core.dtypes import parse_dtype
+from jaxcube.core.integers import INT32_MAX, integer
 from jaxcube.tiling._chips import CHIPS, CUBE_RATES, HF32_MANTISSA_BITS, TYPICAL_CHIP
-from jaxcube.tiling._integers import INT32_MAX, integer
 
 _LIKE_THE_CHIP: Any = None
 _MOST_CORES = 1024

@@ -8,8 +8,8 @@ import numpy as np
 
 from jaxcube.core.dtypes import bit_width, parse_dtype
 from jaxcube.core.errors import UnsupportedError
+from jaxcube.core.integers import integer
 from jaxcube.tiling._chips import CUBE_RATES, HF32_RATE, TYPICAL_CHIP
-from jaxcube.tiling._integers import integer
 from jaxcube.tiling._platform import PlatformInfo, as_platform
 from jaxcube.tiling._record import CubeTiling
 

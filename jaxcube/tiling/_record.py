@@ -5,7 +5,7 @@ import struct
 from collections.abc import Mapping
 from typing import Self
 
-from jaxcube.tiling._integers import INT32_MAX, integer
+from jaxcube.core.integers import INT32_MAX, integer
 
 _LAYOUT = struct.Struct("<50i")
 

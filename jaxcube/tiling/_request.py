@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from jaxcube.tiling._integers import INT32_MAX, Ints, integer, round_up
+from jaxcube.core.integers import INT32_MAX, Ints, integer, round_up
 from jaxcube.tiling._problem import FRACTAL, SECTOR, Operand, Problem
 
 AXES = ("M", "N", "K")

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from jaxcube.core.errors import BufferOverflowError
+from jaxcube.core.integers import Ints, ceil_div
 from jaxcube.tiling._buffers import buffers, column_bytes, l1_block_bytes
-from jaxcube.tiling._integers import Ints, ceil_div
 from jaxcube.tiling._problem import FRACTAL, SECTOR, Problem
 from jaxcube.tiling._record import C_NAMES, CubeTiling
 

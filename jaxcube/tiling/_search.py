@@ -11,6 +11,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
+from jaxcube.core.integers import Ints, ceil_div, round_up
 from jaxcube.tiling._buffers import (
     ACCUMULATOR_BYTES,
     CONVERTS_IN_UB,
@@ -21,7 +22,6 @@ from jaxcube.tiling._buffers import (
     uses_bias_table,
 )
 from jaxcube.tiling._cost import turns
-from jaxcube.tiling._integers import Ints, ceil_div, round_up
 from jaxcube.tiling._l1_tiles import FEW_RECIPES, MANY_RECIPES, Recipes, with_l1_tiles
 from jaxcube.tiling._problem import FRACTAL, SECTOR
 from jaxcube.tiling._request import Bounds, Request

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxcube.tiling._integers import Ints, ceil_div
+from jaxcube.core.integers import Ints, ceil_div
 
 Table = dict[str, np.ndarray]
 

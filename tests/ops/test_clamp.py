@@ -110,7 +110,7 @@ def test_bounds_broadcast_on_xla_alone():
         ({"min": 0.5}, ValueError, "min must be a whole number.*0.5"),
         ({"min": np.ones(200, np.int16)}, TypeError, "min must.*int8; got int16"),
         ({"min": np.ones(3, np.int8)}, ValueError, r"min must broadcast.*\(200,\).*\(3,\)"),
-        ({"count": 201}, ValueError, "count must be from 0 to 200, got 201"),
+        ({"count": 201}, ValueError, "count must be from 0 to 200; got 201"),
         ({"device": "910b2"}, UnsupportedError, "no clamp; these do: Ascend950"),
         (
             {"device": Ascend(dataclasses.replace(SMALL_950.platform, ub_size=64))},

@@ -136,7 +136,7 @@ X, P1, P2 = oracle.exact_inputs((3, 4, 6), F16)
         ({"group_list": [1.0]}, TypeError, "group_list must hold integers"),
         ({"group_list": []}, ValueError, "G >= 1"),
         ({"group_list": [1], "group_list_type": 2}, ValueError, r"group_list.*\[G, 2\]"),
-        ({"group_list": [1], "group_list_type": 3}, ValueError, "group_list_type.*0 to 2, got 3"),
+        ({"group_list": [1], "group_list_type": 3}, ValueError, "group_list_type.*0 to 2; got 3"),
         ({"device": "910B"}, ValueError, "ambiguous.*910B1.*910B4"),
         ({"device": "ascend911"}, ValueError, "unknown chip.*910B2"),
         ({"device": "tpu"}, ValueError, "unknown device 'tpu'.*xla"),

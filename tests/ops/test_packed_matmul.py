@@ -85,6 +85,17 @@ def test_quant_matmul_takes_flat_quants_result_as_it_comes():
     assert quant_matmul(jaxcube.flat_quant(x[:0], p1, p2), rows).shape == (0, 6, 6)
 
 
+@pytest.mark.parametrize("lead", [(1,), (3, 1), (3,)])
+@pytest.mark.parametrize("out", [1, 5])
+def test_no_axis_is_lost_where_m_is_one(lead, out):
+    x, p1, p2 = oracle.random_inputs((*lead, 1, 8), F16)
+    tokens = jaxcube.flat_quant(x.reshape(*lead, 8), p1, p2, clip_ratio=np.full(lead, 0.9))
+    rows = jaxcube.flat_quant(np.ones((out, 8), F16), p1, p2)
+    expected = np.asarray(jaxcube.dequantize(tokens)) @ np.asarray(jaxcube.dequantize(rows)).T
+    assert expected.shape == (*lead, out)
+    np.testing.assert_allclose(quant_matmul(tokens, rows), expected, atol=1e-5, strict=True)
+
+
 def test_bad_input_is_named():
     a, (_, x), (_, w) = np.ones((2, 5), np.int8), int4_rows((3, 16), 0), int4_rows((5, 18), 1)
     with pytest.raises(ValueError, match=r"packed_b must have shape \(5, 2\).*N = 3.*\(5, 3\)"):

@@ -1,11 +1,11 @@
-"""Integer arithmetic that serves Python integers and NumPy arrays alike, and argument checks."""
+"""Integer arithmetic that serves Python integers and arrays alike, and the check of one."""
 
 import operator
 from typing import Any
 
 INT32_MAX = 2**31 - 1
 
-Ints = Any  # an int, or an int64 array with one entry for each candidate of a search
+Ints = Any  # an int, or an array of them
 
 
 def ceil_div(a: Ints, b: Ints) -> Ints:
@@ -18,9 +18,10 @@ def round_up(a: Ints, multiple: Ints) -> Ints:
 
 def integer(name: str, value: Any, low: int = 1, high: int = INT32_MAX) -> int:
     """`value` as a Python int from `low` to `high`, or an error that names it."""
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"{name} must be an integer, got {value!r}")
-    number = operator.index(value)
+    try:
+        number = operator.index(None if isinstance(value, bool) else value)  # type: ignore[arg-type]
+    except TypeError:
+        raise TypeError(f"{name} must be an integer, got {value!r}") from None
     if not low <= number <= high:
         accepted = f"positive and at most {high}" if low == 1 else f"from {low} to {high}"
         raise ValueError(f"{name} must be {accepted}; got {number}")
