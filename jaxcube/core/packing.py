@@ -24,9 +24,17 @@ def split_nibbles(packed: Array) -> tuple[Array, Array]:
 
 def pack(codes: Array) -> Array:
     """Pack the last axis into uint8; an odd length gets a zero nibble."""
+
+    def by_pairs(codes: Array) -> Array:
+        pairs = lax.bitcast_convert_type(_split_last(codes, 2), jnp.uint16)
+        return join_nibbles(pairs, pairs >> 8)
+
+    def by_strides(codes: Array) -> Array:
+        # A GPU would store the codes before it could read them as pairs.
+        return join_nibbles(codes[..., 0::2], codes[..., 1::2])
+
     codes = pad_to_multiple(codes.astype(jnp.uint8), 2)
-    pairs = lax.bitcast_convert_type(_split_last(codes, 2), jnp.uint16)
-    return join_nibbles(pairs, pairs >> 8)
+    return lax.platform_dependent(codes, cpu=by_pairs, default=by_strides)
 
 
 def unpack(packed: Array) -> Array:

@@ -66,12 +66,20 @@ def _tile(
 ) -> Array:
     """`height` by `width` words from (`row`, `column`) on; `column` is a multiple of 4."""
     per_row = round_up(width, _GRAIN) // 4
+    shape = (height * per_row, 4)
+
+    def by_axes() -> tuple[Array, ...]:
+        return tuple(lax.broadcasted_iota(jnp.uint32, shape, axis) for axis in range(2))
+
+    def by_index() -> tuple[Array, ...]:
+        # Given an axis of blocks, a GPU stores all four words and selects in a second pass.
+        index = lax.iota(jnp.uint32, 4 * height * per_row).reshape(shape)
+        return index >> 2, index & 3
 
     def make() -> Array:
         # One element for each word, with the word chosen by a select: LLVM then shares the rounds
         # among a block's four. Stacking them, or fusing this with the reshape, is far slower.
-        shape = (height * per_row, 4)
-        blocks, words = (lax.broadcasted_iota(jnp.uint32, shape, axis) for axis in range(2))
+        blocks, words = lax.platform_dependent(cpu=by_axes, default=by_index)
         if stream.rows == 1:
             offset = [blocks + (column >> 2)]
         else:

@@ -97,3 +97,14 @@ def w4a4(a, b, scale):
 def test_narrow_products_use_the_tensor_cores_without_a_loop(op, operands, dtype):
     compiled = compile_for_h100(op, *(((4096, 4096), operand) for operand in operands))
     assert on_tensor_cores(compiled, dtype) and compiled.count("while") == 0
+
+
+def test_philox_writes_its_words_once_and_shares_the_rounds():
+    words = partial(jaxcube.philox, shape=(2**24,))
+    compiled = compile_for_h100(words, ((2,), "uint32"), ((4,), "uint32"))
+    assert compiled.count("fusion") <= 2  # the other one steps the key
+    assert compiled.ptx.count("mul.hi.u32") <= 20 and "st.global.v4" in compiled.ptx
+
+
+def test_packing_is_one_pass():
+    assert compile_for_h100(jaxcube.pack_int4, ((4096, 4096), "int8")).count("fusion") == 1

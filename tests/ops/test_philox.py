@@ -4,7 +4,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import randomgen
 
 from jaxcube import philox
 from jaxcube.devices import Ascend, BufferOverflowError, PlatformInfo, UnsupportedError, Xla
@@ -66,6 +65,7 @@ def test_exponentials_that_users_printed_on_a_950(counter, rounds, values):
     ("count", "name"), [(5, "xla"), (200_000, "xla"), (2**21 + 11, "xla"), (65535, "950")]
 )
 def test_any_length_is_a_prefix_of_one_stream(count, name):
+    randomgen = pytest.importorskip("randomgen")
     key, counter = 0x123456789ABCDEF, 2**96 - 1000
     peer = randomgen.Philox(key=key, counter=counter - 1, number=4, width=32)
     equal(philox(key, counter, count, device=name), peer.random_raw(count))
