@@ -93,7 +93,8 @@ def drift_without_quantizers(model: Model, quantized: list[Block], window: np.nd
     blocks = []
     for block, layers in zip(model.blocks, quantized, strict=True):
         transforms = {(name,): layer.transform for name, layer in layers.items() if callable(layer)}
-        blocks.append(fold(model.config, with_twins(block, transforms, bits=None)))
+        twins = with_twins(block, transforms, activation_bits=None, weight_bits=None)
+        blocks.append(fold(model.config, twins))
     return float(abs(logits(model._replace(blocks=blocks), window) - logits(model, window)).max())
 
 

@@ -30,24 +30,27 @@ from jaxcube import learn
 
 Stream = list[jax.Array]  # one array for each window
 Transforms = dict[tuple[str, ...], learn.Transform]  # by the linears that share each
+Moves = dict[tuple[str, ...], learn.Parameters]
 
 SAMPLE_SIZE = 512
 START_WINDOWS = 8  # enough for the closed form that refinement starts from
-LEARNING_RATE = 5e-3
+LEARNING_RATE = 1e-2
+HUGE = 20  # times the median token's length
 
 _norm = jax.jit(rms_norm, static_argnums=0)
 _mix = jax.jit(mix, static_argnums=(0, 1))
 _apply = jax.jit(Linear.__call__)
+_move = jax.jit(learn.Parameters.move)
 
 
 def quantize(model: Model, windows: np.ndarray, *, steps: int, gptq: bool) -> Iterator[Block]:
     """Each block in turn, with W4A4 linears whose channel scales are not folded yet."""
     exact = noisy = [embed(model, window) for window in windows]
     for block in model.blocks:
-        starts = refine(model.config, block, noisy, steps) if steps else {}
+        moves = refine(model.config, block, noisy, steps) if steps else {}
         done = dict(block)
         for branch in BRANCHES:
-            layers, exact, noisy = _branch(model.config, block, branch, exact, noisy, starts, gptq)
+            layers, exact, noisy = _branch(model.config, block, branch, exact, noisy, moves, gptq)
             done |= layers
         yield done
 
@@ -58,7 +61,7 @@ def _branch(
     branch: Branch,
     exact: Stream,
     noisy: Stream,
-    starts: Transforms,
+    moves: Moves,
     gptq: bool,
 ) -> tuple[Block, Stream, Stream]:
     def calibrate(names: tuple[str, ...], xs: Stream, wanted: Iterator[jax.Array]) -> Block:
@@ -68,14 +71,12 @@ def _branch(
             statistics = statistics.add(x, error=_error(linears, x, y))
         ends = np.cumsum([len(linear.weight) for linear in linears])
         changes = jnp.split(statistics.correction(), ends[:-1])
-        return learn.calibrate(
-            statistics,
-            {name: block[name].weight + c for name, c in zip(names, changes, strict=True)},
-            bias={name: block[name].bias for name in names},
-            gptq=gptq,
-            ties=_ties(config, block, names),
-            start=starts.get(names),
-        )
+        weights = {name: block[name].weight + c for name, c in zip(names, changes, strict=True)}
+        ties, start = _ties(config, block, names), None
+        if names in moves:  # learned from a rougher closed form, which this one is close to
+            start = _move(moves[names], _closed_form(statistics, weights, ties), ties=ties)
+        bias = {name: block[name].bias for name in names}
+        return learn.calibrate(statistics, weights, bias=bias, gptq=gptq, ties=ties, start=start)
 
     exact_after = []
 
@@ -102,22 +103,37 @@ def _error(linears: list[Linear], x: jax.Array, wanted: list[jax.Array]) -> jax.
     return error.at[0].set(0)
 
 
-def refine(config: Config, block: Block, stream: Stream, steps: int) -> Transforms:
-    """The block's four transforms, trained together on the error of its output."""
+def refine(config: Config, block: Block, stream: Stream, steps: int) -> Moves:
+    """Moves of the block's four transforms, trained together on the error of its output.
+
+    A block with huge tokens gets none, and so keeps the closed form: a step sees one such token,
+    which is too few to learn from and enough to swamp the gradient.
+    """
     inputs = [linear_inputs(config, block, h) for h in stream[:: -(-len(stream) // START_WINDOWS)]]
+    lengths = np.array([[np.linalg.norm(x, axis=1) for x in each.values()] for each in inputs])
+    if (lengths > HUGE * np.median(lengths, 2, keepdims=True)).any():
+        return {}
     starts = {}
     for names in inputs[0]:
         statistics = learn.Statistics.of((x[names] for x in inputs), sample_size=SAMPLE_SIZE)
-        weights, ties = [block[name].weight for name in names], _ties(config, block, names)
-        layers = learn.calibrate(statistics, weights, search=False, gptq=False, ties=ties)
-        starts[names] = layers[0].transform
+        weights = {name: block[name].weight for name in names}
+        starts[names] = _closed_form(statistics, weights, _ties(config, block, names))
     parameters = {names: learn.Parameters.zeros(start) for names, start in starts.items()}
     state = optax.scale_by_adam().init(parameters)
     for step in range(steps):
         rate = LEARNING_RATE * (1 - step / steps)
         h = stream[step * len(stream) // steps]
         parameters, state = _step(config, block, starts, parameters, state, h, rate)
-    return _moved(config, block, starts, parameters)
+    return parameters
+
+
+def _closed_form(
+    statistics: learn.Statistics, weights: dict, ties: np.ndarray | None
+) -> learn.Transform:
+    layers = learn.calibrate(
+        statistics, list(weights.values()), search=False, gptq=False, ties=ties
+    )
+    return layers[0].transform
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -125,34 +141,29 @@ def _step(
     config: Config,
     block: Block,
     starts: Transforms,
-    parameters: dict,
+    parameters: Moves,
     state: optax.OptState,
     h: jax.Array,
     rate: float,
-) -> tuple[dict, optax.OptState]:
+) -> tuple[Moves, optax.OptState]:
     wanted = run_block(config, block, h)
 
-    def loss(parameters: dict) -> jax.Array:
-        twins = with_twins(
-            block, _moved(config, block, starts, parameters), bits=4, weight_clip=0.8
-        )
+    def loss(parameters: Moves) -> jax.Array:
+        transforms = {
+            n: parameters[n].move(starts[n], ties=_ties(config, block, n)) for n in starts
+        }
+        # Five bits stand in for GPTQ, which will leave less noise than four bits to nearest.
+        twins = with_twins(block, transforms, weight_bits=5, weight_clip=0.92)
         return learn.log_noise(jnp.square(run_block(config, twins, h) - wanted).sum(1))
 
     direction, state = optax.scale_by_adam().update(jax.grad(loss)(parameters), state)
     return optax.tree.add_scale(parameters, -rate, direction), state
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _moved(config: Config, block: Block, starts: Transforms, parameters: dict) -> Transforms:
-    return {n: parameters[n].move(starts[n], ties=_ties(config, block, n)) for n in starts}
-
-
-def with_twins(
-    block: Block, transforms: Transforms, *, bits: int | None, weight_clip: float = 1.0
-) -> Block:
+def with_twins(block: Block, transforms: Transforms, **options: float | None) -> Block:
     """A float block with its linears under the given transforms."""
     return block | {
-        name: learn.FakeQuantLinear(transform, *block[name], weight_clip, bits, bits)
+        name: learn.FakeQuantLinear(transform, *block[name], **options)
         for names, transform in transforms.items()
         for name in names
     }

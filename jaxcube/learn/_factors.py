@@ -39,7 +39,7 @@ def hadamard(n: int, *, seed: int | None = None) -> np.ndarray:
         q, r = np.linalg.qr(rng.standard_normal((n, n)))
         return (q * np.sign(np.diag(r))).astype(np.float32)
     if seed is not None:
-        signs = signs * rng.choice(np.int8([-1, 1]), (n, 1))
+        signs = signs * rng.choice(np.array([-1, 1], np.int8), (n, 1))
     return signs * np.float32(n**-0.5)
 
 
@@ -62,7 +62,7 @@ def _hadamard_signs(n: int) -> np.ndarray | None:
     if n % 4 == 0 and _is_prime(n - 1):
         return _conference(n - 1) + np.eye(n, dtype=np.int8)
     if n % 8 == 4 and _is_prime(n // 2 - 1):
-        diagonal = np.kron(np.eye(n // 2, dtype=np.int8), np.int8([[1, -1], [-1, -1]]))
+        diagonal = np.kron(np.eye(n // 2, dtype=np.int8), np.array([[1, -1], [-1, -1]], np.int8))
         return np.kron(_conference(n // 2 - 1), _DOUBLE) + diagonal
     return None
 
