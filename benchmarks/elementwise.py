@@ -35,7 +35,7 @@ def philox():
 
 
 def clamp():
-    sizes = (2**20, 2**24)
+    sizes = (2**20, 2**22, 2**26)
     print_row("clamp / copy", *(f"{size} elements" for size in sizes), header=True)
     copy = jax.jit(jnp.copy)
     with jax.enable_x64(True):
@@ -43,7 +43,7 @@ def clamp():
         for dtype in (*integers, "float16", "bfloat16", "float32"):
             ratios = []
             for size in sizes:
-                x = jnp.asarray(np.arange(size) % 100, dtype)
+                x = jnp.tile(jnp.arange(128, dtype=dtype), size // 128)
                 runs = {"clamp": partial(jaxcube.clamp, x, 3, 90), "copy": partial(copy, x)}
                 ms = race(runs, 0.15)
                 ratios.append(f"{ms['clamp'] / ms['copy']:.2f}")

@@ -16,7 +16,7 @@ from jaxcube.kernels.matmul import Columns, Matmul
 _CPU_BLOCK = 2**20
 _GPU_BLOCK = 2**28
 # With up to this many rows of A, the CPU expands a packed B in blocks of this many bytes.
-_FEW_ROWS, _CPU_PACKED_BLOCK = 128, 2**21
+_FEW_ROWS, _CPU_PACKED_BLOCK = 128, 2**20
 
 
 @dataclass(frozen=True)
@@ -87,7 +87,7 @@ class Device:
         self.accept_philox(stream)
         size = stream.rows * stream.columns
         generate = partial(philox.generate, key, counter, stream)
-        return _by_platform(size, 1, generate) if stream.ragged else generate(max(size, 1))
+        return _by_platform(size, 1, generate) if stream.ragged else generate(size)
 
     def clamp(self, x: Array, low: Array | None, high: Array | None, count: Array | None) -> Array:
         """The bounds have the dtype and the rank of `x`, or are scalars."""

@@ -41,30 +41,28 @@ def generate(
 ) -> Array:
     """The words `[rows, columns]`, made in tiles of about `tile_words` that pass through `hold`."""
     rows, columns = stream.rows, stream.columns
-    width = min(columns, tile_words // _GRAIN * _GRAIN)
-    height = min(rows, tile_words // max(width, 1))
-    if (height, width) == (rows, columns):
+    if rows * columns <= tile_words:
         return hold(_tile(key, counter, stream, jnp.uint32(0), jnp.uint32(0), rows, columns))
+    width = ceil_div(columns, ceil_div(columns, tile_words))
+    height = ceil_div(rows, ceil_div(rows, tile_words // width))
+    down, across = ceil_div(rows, height), ceil_div(columns, width)
 
-    def fill_rows(i: Array, words: Array) -> Array:
-        row = jnp.minimum(i.astype(jnp.uint32) * np.uint32(height), np.uint32(rows - height))
-
-        def fill(words: Array, column: Array, size: int) -> Array:
-            tile = hold(_tile(key, counter, stream, row, column, height, size))
-            return lax.dynamic_update_slice(words, tile, (row, column))
-
-        whole, rest = divmod(columns, width)
-        words = repeat(whole, lambda j, w: fill(w, j.astype(jnp.uint32) * width, width), words)
-        return fill(words, jnp.uint32(columns - rest), rest) if rest else words
+    def fill(step: Array, words: Array) -> Array:
+        # A tile at an edge is moved back, so it may start in the middle of a block.
+        row = jnp.minimum(step // across * height, rows - height).astype(jnp.uint32)
+        column = jnp.minimum(step % across * width, columns - width).astype(jnp.uint32)
+        tile = _tile(key, counter, stream, row, column, height, width + 3)
+        tile = hold(lax.dynamic_slice_in_dim(tile, column & 3, width, axis=1))
+        return lax.dynamic_update_slice(words, tile, (row, column))
 
     blank = jnp.zeros_like(key[0] ^ counter[0], stream.dtype, shape=(rows, columns))
-    return repeat(ceil_div(rows, height), fill_rows, blank)
+    return repeat(down * across, fill, blank)
 
 
 def _tile(
     key: Array, counter: Array, stream: Stream, row: Array, column: Array, height: int, width: int
 ) -> Array:
-    """`height` by `width` words from (`row`, `column`) on; `column` is a multiple of 4."""
+    """`height` by `width` words, from the start of the block that holds (`row`, `column`)."""
     per_row = round_up(width, _GRAIN) // 4
     shape = (height * per_row, 4)
 
