@@ -82,6 +82,10 @@ class Ascend(Device):
             "hf32": call.hf32_bits is not None,
         }
         if call.tiling is not None:
+            # More cores than there are cubes means a launch from the vector cores.
+            options["cores"] = max(
+                chip.cube_cores, min(call.tiling.used_core_num, chip.vector_cores)
+            )
             tiling.require_legal(
                 call.tiling, call.dtype, chip, shape=shape, caller_loops=False, **options
             )

@@ -100,14 +100,14 @@ def _flat_quant(
     out_dtype: Annotated[
         str, Option("--out-dtype", "--dst-dtype", help="int4, or fp4 with E8M0 block scales.")
     ] = "int4",
-    clip_ratio: Annotated[float, Option(help="In (0, 1]; for int4.")] = 1.0,
+    clip_ratio: Annotated[float | None, Option(help="In (0, 1], by default 1; for int4.")] = None,
     group_list: Annotated[
         str | None, Option(metavar="A,B,...", help="Its total is the count of tokens to process.")
     ] = None,
     group_list_type: Annotated[
-        int, Option(help="0 for running totals, 1 for sizes, 2 for pairs of group and size.")
-    ] = 0,
-    dst_type_max: Annotated[float, Option(help="0, or 6 to 12; for fp4.")] = 0,
+        int | None, Option(help="0 (default) for running totals, 1 for sizes, 2 for (group, size).")
+    ] = None,
+    dst_type_max: Annotated[float | None, Option(help="0 (default), or 6 to 12; for fp4.")] = None,
     no_p2: Annotated[bool, Option("--no-p2", help="Leave out the right factor; for fp4.")] = False,
     range: Range = None,
     seed: Seed = 0,

@@ -11,6 +11,7 @@ from rich.console import Console
 from rich.table import Table
 
 from jaxcube import tiling
+from jaxcube.golden._arguments import parse_shape
 from jaxcube.tiling import CubeTiling, Estimate, PlatformInfo
 
 _BAR_WIDTH = 24
@@ -36,9 +37,10 @@ def _product(help: str, *names: str) -> Any:
 
 
 def tile(
-    m: Annotated[int | None, typer.Argument(help="Rows of A.", show_default=False)] = None,
-    n: Annotated[int | None, typer.Argument(help="Columns of B.", show_default=False)] = None,
-    k: Annotated[int | None, typer.Argument(help="The inner size.", show_default=False)] = None,
+    sizes: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="M N K", help="Or as MxNxK or M,N,K.", show_default=False),
+    ] = None,
     soc: Annotated[
         str | None,
         _product("A chip that `jaxcube devices` lists, or its .ini file. Default: 910B2."),
@@ -98,7 +100,8 @@ def tile(
         "caller_loops": caller_loops,
     }
     options: dict[str, Any] = {k: v for k, v in given.items() if v is not None and v is not False}
-    shape: list[Any] = [size for size in (m, n, k) if size is not None]
+    # With no lower bound here, it is the planner that names a size that is not positive.
+    shape: list[Any] = list(parse_shape(" ".join(sizes), "M N K", -(2**62))) if sizes else []
     if len(shape) != 3 and (shape or check is None):
         raise ValueError(f"give the three sizes M N K, or --check FILE; got {len(shape)} sizes")
 

@@ -1,5 +1,6 @@
 """The element types of the chips, and the names that people call them by."""
 
+import enum
 from typing import Any
 
 import ml_dtypes
@@ -38,6 +39,7 @@ def parse_dtype(dtype: Any, argument: str = "dtype") -> np.dtype:
 
     A number in a name always counts bits: "i8" is int8. Errors call the value `argument`.
     """
+    dtype = dtype.name if isinstance(dtype, enum.Enum) else dtype  # a `tiling.DataType`
     if isinstance(dtype, str):
         name = dtype.strip().lower().rpartition(".")[2].removeprefix("dt_").removesuffix("_t")
     elif isinstance(dtype, type | np.dtype):

@@ -120,7 +120,8 @@ def _chosen_rule(name: str | None, rtol: Any, atol: Any, benchmark: Any) -> type
             raise ValueError(f"{key} must be a finite number, 0 or more; got {value}")
     rule = rule_named(name) if name is not None else Tolerance if given else None
     if bool(given) != (rule is Tolerance):
-        raise ValueError(f"the rule tolerance, and no other, takes rtol or atol; got rule {name}")
+        seen = f"they came with the rule {name}" if given else "give at least one"
+        raise ValueError(f"the rule tolerance, and no other, takes rtol or atol: {seen}")
     if benchmark is not None and not (rule and rule.name == "cann-dual"):
         raise ValueError("a benchmark is for the rule cann-dual alone")
     return rule

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 import struct
-from typing import Any, Unpack
+from typing import Any, NamedTuple, Unpack
 
 import jax
 import ml_dtypes
@@ -55,10 +55,10 @@ def flat_quant(
     shape: Shape | None = None,
     dtype: Any = "float16",
     out_dtype: Any = "int4",
-    clip_ratio: float = 1.0,
+    clip_ratio: float | None = None,
     group_list: Any = None,
-    group_list_type: int = 0,
-    dst_type_max: float = 0,
+    group_list_type: int | None = None,
+    dst_type_max: float | None = None,
     no_p2: bool = False,
     range: Bounds | None = None,
     seed: int = 0,
@@ -72,15 +72,27 @@ def flat_quant(
     `shape` is (K, M, N), with any number K of tokens; an `x.npy` among `inputs` gives it too.
     `out_dtype` is "int4", which takes `clip_ratio` and `group_list`, or "fp4", which takes
     `dst_type_max` and `no_p2`. See `jaxcube.flat_quant` and `jaxcube.flat_quant_mx` for those.
+    A tiling file among `inputs` gives the shape and the options that are left out.
     """
     supply, dtype = Inputs.of(seed, data, inputs, range), parse_dtype(dtype)
     if shape is None and (shape := supply.shape_of("x", _path(dtype, "input_x"), dtype)) is None:
         raise ValueError("shape is needed: K,M,N for K tokens of M by N, as in 4,16,16")
+    saved = _saved_options(supply, dtype)
+    if isinstance(shape, tuple) and len(shape) == 1 and supply.folder:  # the size of a raw file
+        if not math.prod(saved.token):
+            raise ValueError("shape is needed, as K,M,N: a raw x does not tell it")
+        shape = (ceil_div(shape[0], math.prod(saved.token)), *saved.token)
+    clip_ratio = saved.clip_ratio if clip_ratio is None else clip_ratio
+    dst_type_max = saved.dst_type_max if dst_type_max is None else dst_type_max
+    if group_list_type is None:
+        group_list_type = saved.group_list_type if group_list is None else 0
     if len(sizes := parse_shape(shape)) != 3:
         raise ValueError(f"shape must be K,M,N for K tokens of M by N; got {shape!r}")
     codes = parse_dtype(out_dtype, "out_dtype")
     k, m, n = sizes
-    op = _Op(k, m, n, dtype, codes, float(clip_ratio), float(dst_type_max), not no_p2)
+    op = _Op(
+        k, m, n, dtype, codes, float(clip_ratio), float(dst_type_max), saved.has_p2 and not no_p2
+    )
     kind = whole("group_list_type", group_list_type, 0, 2)
     groups = _group_list(supply, op, group_list, kind)
     bounds = parse_bounds("range", range)
@@ -136,6 +148,27 @@ def flat_quant(
 
 def _path(dtype: np.dtype, what: str) -> str:
     return f"{dtype.name}_{what}_flat_quant.bin"
+
+
+class _Saved(NamedTuple):
+    """What a tiling file says, or else the defaults."""
+
+    token: tuple[int, int] = (0, 0)
+    has_p2: bool = True
+    clip_ratio: float = 1.0
+    dst_type_max: float = 0.0
+    group_list_type: int = 0
+
+
+def _saved_options(supply: Inputs, dtype: np.dtype) -> _Saved:
+    if (path := supply.find("tiling", _path(dtype, "input_tiling"))) is None:
+        return _Saved()
+    with open(path, "rb") as file:
+        record = file.read(_TILING.size)
+    if len(record) < _TILING.size:
+        raise ValueError(f"{path} has {len(record)} bytes, and a tiling has {_TILING.size}")
+    _, has_p2, _, m, n, _, clip_ratio, dst_type_max, *_, kind = _TILING.unpack(record)
+    return _Saved((m, n), bool(has_p2), clip_ratio, dst_type_max, kind)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -107,6 +107,8 @@ class Manifest:
         )
         if not [manifest.file(output.golden) for output in outputs if not output.optional]:
             raise ValueError("it lists no output to check")
+        if unknown := {each.scales for each in outputs} - {None, *(each.name for each in outputs)}:
+            raise ValueError(f"it takes scales from {unknown.pop()!r}, which is no output")
         return manifest
 
 

@@ -68,6 +68,8 @@ def matmul(
     supply, bounds = Inputs.of(seed, data, inputs, range), parse_bounds("range", range)
     if (dtype := parse_dtype(dtype)).name not in _DTYPES:
         raise TypeError(f"dtype must be one of {', '.join(_DTYPES)}; got {dtype}")
+    if offset is not None and np.isnan(offset):
+        raise ValueError("offset must be a number, got nan")
     m, n, k = checked_sizes(m, n, k)
     a = Operand("a", "input/x1_gm.bin", dtype, m, k, transpose_a)
     b = Operand("b", "input/x2_gm.bin", dtype, n, k, not transpose_b)

@@ -117,7 +117,9 @@ def operand_inputs(
     elif supply.data == "exact":
         values = [exact_values(a, a.dtype, EXACT_DIVISOR), exact_values(a, a.dtype, 1)]
     else:
-        values = [uniform(a.dtype, -1, 1)] * 2
+        # A product of two values within w has a deviation of w^2 / 3. Leave room for eight.
+        width = min(2.0 ** math.floor(math.log2(3 * room / (8 * math.sqrt(a.k))) / 2), 1)
+        values = [uniform(a.dtype, -width, width)] * 2
     return [
         supply.make(number, each.name, each.path, each.layout(), values[number], _edges(each))
         for number, each in enumerate((a, b))

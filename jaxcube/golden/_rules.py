@@ -112,8 +112,8 @@ class Matmul(_FloatRule):
         sample = np.abs(sample[np.isfinite(sample)])
         if not sample.any():
             return 0.0
-        median = np.quantile(sample[sample > 0], 0.5, method="lower")
-        return float(min(np.sqrt(np.square(sample).mean()), 16 * median))
+        quartile = np.quantile(sample, 0.75, method="lower")
+        return float(min(np.sqrt(np.square(sample).mean()), 8 * quartile))
 
 
 class WithinOne(Rule):
@@ -175,7 +175,11 @@ class Codes(WithinOne):
 
     def objections(self, errors: Errors, mismatches: int) -> list[str]:
         astray = f"{self._astray} of them did not follow their block's scale, which is off by one"
-        return super().objections(errors, mismatches) + [astray] * bool(self._astray)
+        reasons = super().objections(errors, mismatches) + [astray] * bool(self._astray)
+        # A small token has so few scales that its own budget would excuse them all.
+        if self.dtype == _E8M0 and errors.differing > (budget := 2 + errors.count // 100):
+            reasons.append(f"{errors.differing} of {errors.count} scales differ; {budget} may")
+        return reasons
 
     def _scale_ratios(self, window: range) -> np.ndarray | None:
         """For each code 2 or 1/2 if its scale moved by one, and else 1; None if no scale did."""

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -83,7 +84,7 @@ def _tile(
         else:
             rows, blocks = row + blocks // per_row, blocks % per_row + (column >> 2)
             stride = jnp.full(shape, stream.stride, jnp.uint32)
-            low, high = rows * stride, lax.mulhi(rows, stride)
+            low, high = rows * stride, _high_word(rows, stride)
             if stream.stride % 4:
                 words += low & 3
                 blocks, words = blocks + (words >> 2), words & 3
@@ -109,9 +110,21 @@ def _block(key: Array, counter: list[Array], rounds: int) -> tuple[Array, Array,
     (k0, k1), (c0, c1, c2, c3) = key, counter
     m0, m1 = (jnp.full(c0.shape, multiplier) for multiplier in _MULTIPLIERS)
     for _ in range(rounds):
-        c0, c1, c2, c3 = lax.mulhi(c2, m1) ^ c1 ^ k0, c2 * m1, lax.mulhi(c0, m0) ^ c3 ^ k1, c0 * m0
+        c0, c1, c2, c3 = (
+            _high_word(c2, m1) ^ c1 ^ k0,
+            c2 * m1,
+            _high_word(c0, m0) ^ c3 ^ k1,
+            c0 * m0,
+        )
         k0, k1 = k0 + _KEY_STEPS[0], k1 + _KEY_STEPS[1]
     return c0, c1, c2, c3
+
+
+def _high_word(a: Array, b: Array) -> Array:
+    if jax.sharding.get_abstract_mesh().empty:
+        return lax.mulhi(a, b)
+    with jax.enable_x64(True):  # under a mesh, jax 0.10 cannot compile `mulhi`
+        return (a.astype(jnp.uint64) * b.astype(jnp.uint64) >> 32).astype(jnp.uint32)
 
 
 def _as_dtype(words: Array, dtype: DTypeLike) -> Array:

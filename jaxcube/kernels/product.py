@@ -28,7 +28,7 @@ def _matmul(a: Array, b: Array) -> Array:
 @partial(jax.custom_jvp, nondiff_argnums=(2,))
 def _float_product(a: Array, b: Array, dtype: DTypeLike) -> Array:
     def widened(x: Array) -> Array:
-        if x.dtype != jnp.float16:
+        if x.dtype != jnp.float16 or any(jax.typeof(x).sharding.spec):
             return round_to(x, dtype)
         # Float16 is converted a vector at a time only in a long loop.
         return lax.optimization_barrier(round_to(x.ravel(), dtype)).reshape(x.shape)

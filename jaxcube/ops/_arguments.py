@@ -20,6 +20,8 @@ def is_traced(value: Any) -> bool:
 
 def as_array(name: str, value: Any) -> Any:
     """A JAX or NumPy array as it is, and a number or a list as an array."""
+    if isinstance(value, np.ndarray) and not value.dtype.isnative:
+        return value.astype(value.dtype.newbyteorder("="))  # a warm `jit` would misread it
     if isinstance(value, _ARRAYS):
         return value
     array = jnp.asarray(value) if is_traced(value) else np.asarray(value)
@@ -41,6 +43,14 @@ def with_dtype(name: str, array: Array, accepted: tuple[np.dtype, ...]) -> Array
         array = array.astype(jnp.float32)
     if array.dtype not in accepted:
         raise TypeError(f"{name} must be {one_of(accepted)}, got {array.dtype}")
+    return array
+
+
+def as_packed(name: str, value: Any) -> Any:
+    """Checked ahead of `jit`, which would pass int64 off as int32 words."""
+    array = as_array(name, value)
+    if array.dtype not in PACKED:
+        raise TypeError(f"{name} must be packed int4 in {one_of(PACKED)}, got {array.dtype}")
     return array
 
 

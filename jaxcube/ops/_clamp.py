@@ -38,7 +38,7 @@ def clamp(
     Args:
         x: integers of 8 to 64 bits, or floats. 64-bit types need JAX's x64 mode.
         min: a number, or an array in the dtype of `x` that broadcasts to it; None for no bound. A
-            traced Python integer outside the range of that dtype is cut to it.
+            traced integer outside the range of that dtype is cut to it.
         max: likewise.
         count: elements from this one on, in row-major order, are zero. A traced count is cut to
             the size of `x`.
@@ -71,11 +71,11 @@ def _checked_count(count: Any, size: int) -> Any:
 
 
 def _bound(name: str, bound: Any, dtype: np.dtype) -> Any:
-    if bound is None or getattr(bound, "dtype", None) == dtype:
+    if bound is None or (hasattr(bound, "dtype") and bound.dtype == dtype):
         return bound
     if type(bound) in (int, float):
         return _cached_number(name, bound, math.copysign(1, bound), dtype)
-    if is_traced(bound) and getattr(bound, "weak_type", False):
+    if is_traced(bound) and getattr(bound, "shape", None) == ():
         if dtype.kind not in "iu":
             return bound.astype(dtype)
         if jnp.issubdtype(bound.dtype, jnp.integer):

@@ -82,7 +82,7 @@ def from_format(
     `shape` is that of the result, or its last two axes. With `packed`, it counts int4 values.
     """
     resolve(device)
-    shape = tuple(integer("shape", extent, 0, 2**31 - 1) for extent in shape)
+    shape = tuple(integer("shape", extent, 0, 2**31 - 1) for extent in np.atleast_1d(shape))
     return _from_format(_elements("z", z), _name("format", format, _FORMATS), shape, role, packed)
 
 

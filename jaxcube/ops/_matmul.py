@@ -16,7 +16,7 @@ from jaxcube.core.dtypes import parse_dtype
 from jaxcube.core.integers import ceil_div, integer
 from jaxcube.devices import Device, resolve
 from jaxcube.kernels.matmul import Columns, Matmul
-from jaxcube.ops._arguments import FLOATS, PACKED, as_array, one_of, with_dtype
+from jaxcube.ops._arguments import FLOATS, as_array, as_packed, one_of, with_dtype
 from jaxcube.ops._quantized import Quantized, as_quantized, token_scales
 from jaxcube.ops._sharding import over_tokens
 from jaxcube.tiling import CubeTiling, check
@@ -130,7 +130,7 @@ def w4a8_matmul(
         out_dtype: float16, bfloat16 or float32.
         device: a device or its name.
     """
-    arrays = as_array("a", a), _packed("packed_b", packed_b), *_optional(scale=scale)
+    arrays = as_array("a", a), as_packed("packed_b", packed_b), *_optional(scale=scale)
     options = (bool(transpose_a), bool(transpose_b), _float_dtype(out_dtype), resolve(device))
     return _w4a8_matmul(*arrays, None if n is None else integer("n", n, 0, 2**31 - 1), *options)
 
@@ -231,7 +231,7 @@ def _int4_rows(name: str, quantized: Quantized) -> tuple[Array, Array]:
     if scale.dtype == jnp.float8_e8m0fnu:
         raise TypeError(f"{name} must be int4, from flat_quant; got FP4, from flat_quant_mx")
     scale = token_scales(f"{name}.scale", scale, values)
-    values = packing.to_bytes(_packed(f"{name}.values", values))
+    values = packing.to_bytes(values)
     return values.reshape(*scale.shape, math.prod(values.shape[scale.ndim :])), scale
 
 
@@ -252,19 +252,18 @@ def _optional(**arrays: Any) -> list[Any]:
     """Biases, scales and offsets as arrays, with no integer that `jit` would wrap."""
     checked = {k: None if value is None else as_array(k, value) for k, value in arrays.items()}
     for name, array in checked.items():
-        if isinstance(array, np.ndarray) and array.dtype.kind in "iu":
-            if name == "scale" and (array >= 2**31).any():
-                raise TypeError("scale must hold numbers; read 64-bit words with unpack_scale")
-            if (wrapped := array[array != array.astype(np.int32)]).size:
-                raise ValueError(f"{name} must fit int32, got {wrapped[0]}")
+        if array is not None and array.dtype.kind in "cb":
+            raise TypeError(f"{name} must hold real numbers, got {array.dtype}")
+        if not isinstance(array, np.ndarray):
+            continue
+        whole = array.dtype.kind in "iu"
+        if name == "scale" and whole and (array.dtype == np.uint64 or (array >= 2**31).any()):
+            raise TypeError("scale must hold numbers; read 64-bit words with unpack_scale")
+        if name == "offset" and np.isnan(array).any():
+            raise ValueError("offset must hold numbers, got nan")
+        if whole and (wrapped := array[array != array.astype(np.int32)]).size:
+            raise ValueError(f"{name} must fit int32, got {wrapped[0]}")
     return list(checked.values())
-
-
-def _packed(name: str, value: Any) -> Any:
-    array = as_array(name, value)
-    if array.dtype not in PACKED:
-        raise TypeError(f"{name} must be packed int4 in {one_of(PACKED)}, got {array.dtype}")
-    return array
 
 
 def _extents(name: str, a: Array, transposed: bool) -> tuple[int, int]:
@@ -315,4 +314,6 @@ def _check_coverage(t: CubeTiling, call: Matmul) -> None:
         )
     broken = check(t, shape=(m, n, k), caller_loops=False)
     if uncovered := [str(violation) for violation in broken if violation.rule in ("P", "C2")]:
-        raise ValueError(f"tiling does not cover the result: {'; '.join(uncovered)}")
+        raise ValueError(
+            f"tiling does not cover the result, one share a core: {'; '.join(uncovered)}"
+        )

@@ -50,6 +50,7 @@ def philox(
     """
     extents: Any = shape if np.iterable(shape) else [shape]
     shape = tuple(integer("shape", extent, 0, _MAX_WORDS) for extent in extents)
+    stride = None if stride is None else integer("stride", stride, 0, 2**32 - 1)
     key, counter = _words("key", key, 2), _words("counter", counter, 4)
     return _philox(key, counter, shape, stride, rounds, dtype, resolve(device))
 

@@ -14,7 +14,7 @@ from jaxcube.core.dtypes import parse_dtype
 from jaxcube.core.integers import ceil_div, integer
 from jaxcube.devices import Device, resolve
 from jaxcube.kernels import mx
-from jaxcube.ops._arguments import PACKED, as_array, is_traced, one_of, with_dtype
+from jaxcube.ops._arguments import PACKED, as_array, as_packed, is_traced, one_of
 
 
 class Quantized(NamedTuple):
@@ -32,7 +32,7 @@ def as_quantized(name: str, quantized: Any) -> Quantized:
     if not isinstance(quantized, tuple | list) or len(quantized) != 2:
         raise TypeError(f"{name} must be a pair (values, scale), got {type(quantized).__name__}")
     values, scale = quantized
-    return Quantized(as_array(f"{name}.values", values), as_array(f"{name}.scale", scale))
+    return Quantized(as_packed(f"{name}.values", values), as_array(f"{name}.scale", scale))
 
 
 def dequantize(quantized: Quantized, *, device: Device | str | None = None) -> Array:
@@ -134,15 +134,12 @@ def unpack_int4(
     [1, -2, 3]
     """
     resolve(device)
-    words = as_array("packed", packed)
-    if words.dtype not in PACKED:
-        raise TypeError(f"packed must be {one_of(PACKED)}, got {words.dtype}")
-    return _unpack_int4(words, axis, size)
+    return _unpack_int4(as_packed("packed", packed), axis, size)
 
 
 @partial(jax.jit, static_argnums=(1, 2))
 def _unpack_int4(packed: Array, axis: int, size: int | None) -> Array:
-    codes = packing.unpack(_to_last("packed", with_dtype("values", packed, PACKED), axis))
+    codes = packing.unpack(_to_last("packed", packed, axis))
     if size is not None:
         length = codes.shape[-1]
         least = max(length - 2 * packed.dtype.itemsize + 1, 0)

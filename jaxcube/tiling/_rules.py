@@ -190,11 +190,10 @@ def _core_grid(t: CubeTiling, problem: Problem) -> Iterator[Violation]:
             f"usedCoreNum is {used}, but there are {problem.cores} cores"
             + hint * (problem.platform.cube_cores < used <= vector_cores),
         )
-    if used == 1 if problem.caller_loops is None else problem.caller_loops:
-        return
+    caller_loops = used == 1 if problem.caller_loops is None else problem.caller_loops
     m, n, k = extents = problem.extents(t)
     grid = core_grid(t, extents)
-    if (shares := math.prod(grid)) != used:
+    if (shares := math.prod(grid)) != used and not caller_loops:
         yield Violation(
             "C2",
             f"usedCoreNum is {used}, but shares of {t.single_core_m} x {t.single_core_n} x "
@@ -203,9 +202,9 @@ def _core_grid(t: CubeTiling, problem: Problem) -> Iterator[Violation]:
             * (shares > used),
         )
     obstacles = {
-        "split-K is not allowed": problem.split_k is False,
-        "every share would add the bias": t.is_bias,
-        "the shares can be summed only in global memory": problem.out_in_ub,
+        "split-K is not allowed": problem.split_k is False and not caller_loops,
+        "every share would add the bias": t.is_bias and (used > 1 or not caller_loops),
+        "the shares can be summed only in global memory": problem.out_in_ub and not caller_loops,
     }
     for obstacle, present in obstacles.items():
         if grid[2] > 1 and present:

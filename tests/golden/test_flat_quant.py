@@ -169,3 +169,10 @@ def test_refusals(tmp_path, options, message):
     with pytest.raises((ValueError, TypeError), match=message):
         golden.flat_quant(tmp_path, **{"shape": (4, 16, 16)} | options)
     assert not contents(tmp_path)
+
+
+def test_a_tiling_file_among_the_inputs_gives_the_options(tmp_path):
+    options = {"group_list": [1, 2], "group_list_type": 1, "clip_ratio": 0.7}
+    first = golden.flat_quant(tmp_path / "first", shape=(4, 16, 16), **options)
+    again = golden.flat_quant(tmp_path / "again", inputs=tmp_path / "first")
+    assert [file.sha256 for file in again.files] == [file.sha256 for file in first.files]

@@ -62,3 +62,8 @@ def test_edge_data_spoils_only_some_rows_and_has_ties(tmp_path, transpose_a):
     with np.errstate(invalid="ignore"):
         error = np.abs(product(tmp_path, manifest)[0] - result[0])
     assert (error == np.spacing(np.abs(result[0])).astype(float) / 2).sum() > 4
+
+
+def test_a_large_scale_narrows_the_default_range(tmp_path):
+    manifest = golden.matmul(tmp_path, m=64, n=64, k=256, scale=10000)
+    assert not any(file.non_finite for file in manifest.files)

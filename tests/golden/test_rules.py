@@ -150,3 +150,13 @@ def test_fp4_and_e8m0_codes_count_steps_on_their_own_grids():
 def test_bad_rules_raise(options, message):
     with pytest.raises(ValueError, match=message):
         compare(np.ones(2, "f4"), np.ones(2, "f4"), **options)
+
+
+def test_small_tokens_cannot_have_every_scale_doubled():
+    golden = np.ones((4, 1, 2), ml_dtypes.float8_e8m0fnu)
+    assert not compare(np.full_like(golden, 2), golden, rule="codes")
+
+
+def test_one_huge_value_among_zeros_excuses_nothing():
+    golden = np.float32([1e6, *[0] * 4096])
+    assert not compare(golden + np.float32(0.4), golden)

@@ -68,6 +68,15 @@ def test_scalar_tensor_and_absent_bounds(device, low, high):
     np.testing.assert_array_equal(bits(clamp(x, low, high, device=device)), bits(wanted))
 
 
+def test_float64_takes_numbers_and_lists_as_bounds():
+    with jax.enable_x64(True):
+        assert clamp(np.float64([-3, 0.1, 7]), 0, [1, 1, 5]).tolist() == [0, 0.1, 5]
+
+
+def test_a_traced_scalar_bound_is_cast():
+    assert jax.jit(clamp)(F16([-1, 2]), F32(0.5)).tolist() == [0.5, 2]
+
+
 def test_crossed_bounds_and_signed_zeros():
     np.testing.assert_array_equal(clamp([np.nan, 0], 5, 2), [np.nan, 2])
     assert [bits(clamp(F32(-0.0), *bounds)) for bounds in ((0.0, 1), (-1, 0.0))] == [0, 2**31]

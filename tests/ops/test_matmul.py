@@ -149,6 +149,18 @@ def test_x64_changes_nothing():
     equal(result, ((exact(a, b) + bias) * 0.25).astype(F16), strict=True)
 
 
+def test_a_launch_from_the_vector_cores():
+    a, b = integers((512, 64), (64, 512))
+    t = tiling.plan(512, 512, 64, "int8", cores=48, single_m=64, single_n=96)
+    assert t.used_core_num == 48
+    equal(matmul(a, b, tiling=t, device="910b2"), exact(a, b))
+
+
+def test_big_endian_arrays():
+    a, b = integers((4, 5), (5, 6), dtype=F32)
+    equal(matmul(a, b), matmul(a.astype(">f4"), b))
+
+
 def test_empty_products():
     equal(matmul(np.ones((2, 0), F16), np.ones((0, 3), F16)), np.zeros((2, 3), F16), strict=True)
     with pytest.raises(ValueError, match="k must be positive"):
@@ -179,6 +191,8 @@ PLAN = tiling.plan(64, 32, 96, "int8", cores=1)
         ({"bias": np.full(32, 2**31)}, ValueError, "bias must fit int32"),
         ({"scale": np.ones(64)}, ValueError, r"scale.*per column, \[32\]"),
         ({"scale": np.uint64(1 << 46)}, TypeError, "unpack_scale"),
+        ({"scale": np.uint64(0x3F000000)}, TypeError, "unpack_scale"),
+        ({"offset": np.nan}, ValueError, "offset must hold numbers"),
         ({"scale": 2.0, "out_dtype": "int32"}, TypeError, "with a scale, got int32"),
         ({"offset": 1, "out_dtype": "fp16"}, TypeError, "int8 or uint8 with an offset"),
         ({"hf32": True}, TypeError, "hf32 rounds float32"),

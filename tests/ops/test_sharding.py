@@ -103,3 +103,19 @@ def test_gradients_are_summed_over_explicit_shards():
     with jax.set_mesh(mesh):
         summed = gradient(p1, jax.device_put(x, P("tokens")))
     np.testing.assert_allclose(summed, expected, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["xla", "950"])
+def test_each_shard_draws_its_own_slice_of_a_philox_stream(name):
+    def draw():
+        return jaxcube.philox(7, 3 * jax.lax.axis_index("tokens"), 12, device=name)
+
+    mesh = mesh_of(AxisType.Explicit)
+    words = jax.jit(jax.shard_map(draw, mesh=mesh, in_specs=(), out_specs=P("tokens")))()
+    np.testing.assert_array_equal(words, oracle.philox_words(7, 0, np.arange(48)))
+
+
+def test_a_product_with_sharded_columns():
+    x, _, p2 = oracle.exact_inputs((1, 8, 16), oracle.F16)
+    b = jax.device_put(p2, NamedSharding(mesh_of(AxisType.Explicit), P(None, "tokens")))
+    np.testing.assert_array_equal(jaxcube.matmul(x[0], b), jaxcube.matmul(x[0], p2))
