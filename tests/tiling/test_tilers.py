@@ -171,7 +171,7 @@ def test_positions():
     with pytest.raises(ValueError, match="expected a TPosition"):
         b.set_a_type(ND, GM, DataType.DT_FLOAT16)
 def test_a_share_that_splits_k_under_a_bias_is_refused():
-    builder = MultiCoreMatmulTiling()
+    builder = tiling.MultiCoreMatmulTiling()
     builder.set_dim(4)
     builder.set_shape(256, 256, 512)
     builder.set_bias(True)
