@@ -11,6 +11,7 @@ from examples.llama import text
 from examples.llama.__main__ import main
 from examples.llama.model import from_entries, logits, perplexity, read_model
 from jaxcube import learn
+from tests.learn.compiling import quick_compiles  # noqa: F401
 
 WORDS, WIDTH, HEAD_DIM, LENGTH = 1000, 64, 16, 32
 CONFIG = {
