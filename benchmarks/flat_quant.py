@@ -69,7 +69,7 @@ def large(shapes=LARGE):
                 **(torch_peers(arrays) if HAS_TORCH else {}),
                 "sgemm": partial(sgemm, square, square),
             }
-            ms = race(runs)
+            ms = race(runs, 2.0)
             ideal = ms.pop("sgemm") * k * m * n * (m + n) / 1024**3
             peers = [min(ms[name] for name in ("plain", *torch_names[:2]))]
             peers += [ms[name] for name in torch_names[2:]]

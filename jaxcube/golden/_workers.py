@@ -51,9 +51,9 @@ def in_step(job: str) -> Iterator[None]:
     try:
         yield
     except Exception:
-        process_allgather(np.uint32([0]))
+        process_allgather(np.zeros(1, np.uint32))
         raise
-    marks = np.ravel(process_allgather(np.uint32([mark])))
+    marks = np.ravel(process_allgather(np.array([mark], np.uint32)))
     if not marks.all():
         raise OSError(f"process {marks.argmin()} failed, so this one has stopped too")
     if (marks != mark).any():
