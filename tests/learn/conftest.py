@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 from jaxcube import learn
-from tests.learn.compiling import quick_compiles  # noqa: F401
 
 
 @pytest.fixture(scope="session")

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from jaxcube import learn
+from tests.learn.compiling import quick_compiles  # noqa: F401
 
 START = {"search": False, "gptq": False}
 

@@ -170,6 +170,8 @@ def test_positions():
         b.get_tiling()
     with pytest.raises(ValueError, match="expected a TPosition"):
         b.set_a_type(ND, GM, DataType.DT_FLOAT16)
+
+
 def test_a_share_that_splits_k_under_a_bias_is_refused():
     builder = tiling.MultiCoreMatmulTiling()
     builder.set_dim(4)
