@@ -41,7 +41,7 @@ def main(argv: list[str] | None = None) -> None:
     add("--text", type=Path, help="a UTF-8 file; without it, the World English Bible")
     add("-o", "--output", type=Path, default="w4a4", help="the checkpoint's folder")
     add("--export", type=Path, help="a folder for the same model in vllm-ascend's layout")
-    add("--windows", type=_at_least(1), default=32, help="the most windows to calibrate on")
+    add("--windows", type=_at_least(1), default=64, help="the most windows to calibrate on")
     add("--evaluation-windows", type=_at_least(1), default=8, help="windows for the perplexity")
     add("--length", type=_at_least(2), default=512, help="tokens in a window")
     add("--steps", type=_at_least(0), default=20, help="gradient steps on each block")
