@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from jaxcube.core.errors import UnsupportedError
+from jaxcube.core.integers import ceil_div
 from jaxcube.devices import Ascend, PlatformInfo, Xla
 from jaxcube.golden._manifest import Output
 from jaxcube.golden._storage import Layout, RawFile
@@ -88,7 +89,7 @@ def choose_chip(soc: Chip, check: Callable[[Xla], object], defaults: tuple[str, 
 
 def even_step(total: int, most: int) -> int:
     """The size of equal pieces of `total`, so that little is wasted in padding the last."""
-    return -(-total // -(-total // max(most, 1)))
+    return ceil_div(total, ceil_div(total, max(most, 1)))
 
 
 def padded(array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:

@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from jaxcube.core.integers import ceil_div
 from jaxcube.golden._arguments import one_of, whole
 from jaxcube.golden._case import Input, Source
 from jaxcube.golden._differences import wide
@@ -119,7 +120,7 @@ def _packing(origin: Path, held: Elements, layout: Layout) -> Source:
     width, pitch = layout.shape[-1], layout.stored_shape[-1]
 
     def source(start: int, stop: int) -> np.ndarray:
-        first, last = start // pitch, -(-stop // pitch)
+        first, last = start // pitch, ceil_div(stop, pitch)
         codes = _converted(origin, held.elements(first * width, last * width), layout.dtype)
         packed = np.asarray(pack_int4(codes.astype(np.int8).reshape(-1, width))).reshape(-1)
         return packed[start - first * pitch : stop - first * pitch]

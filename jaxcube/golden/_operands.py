@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from jaxcube.core.dtypes import bit_width, parse_dtype
+from jaxcube.core.integers import ceil_div
 from jaxcube.golden._npy import open_npy
 from jaxcube.golden._storage import Elements, InMemory, Layout, RawFile
 from jaxcube.ops import unpack_int4
@@ -47,7 +48,7 @@ def open_operand(name: str, source: Any, dtype: np.dtype | None, shape: Sizes) -
     if _is_raw(source):
         if dtype is None:
             raise ValueError(f"dtype is needed to read the raw file {source}")
-        count = -(-8 * _size(source) // bit_width(dtype))
+        count = ceil_div(8 * _size(source), bit_width(dtype))
         return RawFile(Path(source), Layout(dtype, shape or (count,)))
     held = open_npy(Path(source), dtype) if is_path(source) else InMemory(np.atleast_1d(source))
     own = parse_dtype(held.layout.dtype, f"the dtype of {name}")

@@ -3,6 +3,8 @@
 import math
 from dataclasses import dataclass
 
+from jaxcube.core.integers import round_up
+
 # The (M, N) that the kernel is compiled and tested at. It needs 48 < M <= 128, and an N of 64 or
 # 128; another multiple of 16 between them will do if M * N is a multiple of 256.
 SHAPES = ((56, 64), (64, 64), (64, 80), (64, 112), (64, 128), (86, 128), (108, 128), (112, 128))
@@ -27,7 +29,7 @@ class Layout:
     @property
     def rows(self) -> int:
         """`m`, padded to what the left product can sum over."""
-        return -(-self.m // _WGMMA_DEPTH) * _WGMMA_DEPTH
+        return round_up(self.m, _WGMMA_DEPTH)
 
     @property
     def tiles(self) -> list[slice]:
@@ -67,4 +69,4 @@ class Layout:
         u = 2 * self.rows * self.n
         own = (2 * stages * self.rows * self.pitch, u, u // 4, 4 * WGMMA_ROWS)
         buffers = (2 * self.rows**2, 2 * self.n**2, *(warpgroups * size for size in own))
-        return sum(-(-size // _ALIGNMENT) * _ALIGNMENT for size in buffers) <= _SHARED_BYTES
+        return sum(round_up(size, _ALIGNMENT) for size in buffers) <= _SHARED_BYTES

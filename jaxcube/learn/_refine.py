@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxcube.core.integers import ceil_div
 from jaxcube.learn._closed_form import CLIP
 from jaxcube.learn._extra import optax
 from jaxcube.learn._layers import FakeQuantLinear
@@ -51,7 +52,7 @@ def descend(
     wanted = x @ w.T
     optimiser = optax.adam(optax.cosine_decay_schedule(rate, steps))
     # Every n-th token by priority, so that each batch holds large and small ones.
-    stride = -(-len(x) // _BATCH)
+    stride = ceil_div(len(x), _BATCH)
 
     def loss(parameters: Parameters, batch: Array) -> Array:
         layer = FakeQuantLinear(parameters.move(start, ties=ties), w, weight_clip=CLIP)

@@ -120,7 +120,7 @@ def to_batch_layout(a: ArrayLike, layout: str) -> Array:
 
     `layout` is BSNGD, SBNGD, BNGS1S2 (as it is) or NORMAL (`[B*N*G, S, D]`).
     """
-    a, name = _batches(a, layout, 5, 5)
+    a, name = _batches(a, layout, normal_rank=5)
     if name == "NORMAL":
         return a.reshape(math.prod(a.shape[:3]), *a.shape[3:])
     return a.transpose(_BATCH_LAYOUTS[name])
@@ -128,15 +128,15 @@ def to_batch_layout(a: ArrayLike, layout: str) -> Array:
 
 def from_batch_layout(a: ArrayLike, layout: str) -> Array:
     """The inverse of `to_batch_layout`. NORMAL gives `[batch, 1, 1, S, D]`."""
-    a, name = _batches(a, layout, 5, 3)
+    a, name = _batches(a, layout, normal_rank=3)
     if name == "NORMAL":
         return a[:, None, None]
     return a.transpose(*map(_BATCH_LAYOUTS[name].index, range(5)))
 
 
-def _batches(a: ArrayLike, layout: str, rank: int, normal_rank: int) -> tuple[Array, str]:
+def _batches(a: ArrayLike, layout: str, normal_rank: int) -> tuple[Array, str]:
     array, name = _elements("a", a), _name("layout", layout, (*_BATCH_LAYOUTS, "NORMAL"))
-    if array.ndim != (expected := normal_rank if name == "NORMAL" else rank):
+    if array.ndim != (expected := normal_rank if name == "NORMAL" else 5):
         raise ValueError(f"a must have {expected} axes for {name}, got shape {array.shape}")
     return jnp.asarray(array), name
 
