@@ -9,8 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxcube import tiling
-from jaxcube.core.formats import FRACTAL
-from jaxcube.core.integers import ceil_div, round_up
+from jaxcube.core.integers import FRACTAL, ceil_div, round_up
 from jaxcube.kernels.chip_tokens import Schedule
 from jaxcube.kernels.cube import Blocks
 from jaxcube.tiling import CubeTiling, PlatformInfo

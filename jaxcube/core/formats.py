@@ -4,14 +4,13 @@ from typing import NamedTuple
 
 from jax import Array
 
-from jaxcube.core.integers import ceil_div
+from jaxcube.core.integers import FRACTAL, ceil_div
 from jaxcube.core.packing import pad_to_multiple
 
 # A padded matrix is viewed as [fractal row, row in it, fractal column, column in it]. A format is
 # an order of those axes: its first letter orders the fractals and its second their elements, Z by
 # rows and N by columns.
 ORDERS = {"NZ": (2, 0, 1, 3), "ZZ": (0, 2, 1, 3), "ZN": (0, 2, 3, 1), "NN": (2, 0, 3, 1)}
-FRACTAL = 16
 
 
 class Fractals(NamedTuple):

@@ -4,6 +4,7 @@ import operator
 from typing import Any
 
 INT32_MAX = 2**31 - 1
+FRACTAL = 16  # rows of the cube's smallest block
 
 Ints = Any  # an int, or an array of them
 

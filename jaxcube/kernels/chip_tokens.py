@@ -9,8 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from jaxcube.core.formats import FRACTAL
-from jaxcube.core.integers import round_up
+from jaxcube.core.integers import FRACTAL, round_up
 from jaxcube.core.packing import pad_to_multiple
 from jaxcube.kernels import flat_quant as token
 from jaxcube.kernels import mx

@@ -10,10 +10,11 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxcube.core.arrays import as_array, is_traced
 from jaxcube.core.integers import integer
 from jaxcube.devices import Device, resolve
 from jaxcube.kernels.clamp import before
-from jaxcube.ops._arguments import FLOATS, as_array, is_traced, one_of, resident
+from jaxcube.ops._arguments import FLOATS, one_of, resident
 
 _DTYPES = (
     *(np.dtype(f"{k}{size}") for size in (1, 2, 4, 8) for k in "iu"),

@@ -12,9 +12,10 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from jaxcube.core.arrays import as_array, is_traced
 from jaxcube.core.integers import integer
 from jaxcube.devices import Device, resolve
-from jaxcube.ops._arguments import FLOATS, as_array, is_traced, resident, with_dtype
+from jaxcube.ops._arguments import FLOATS, resident, with_dtype
 from jaxcube.ops._groups import tokens_to_process
 from jaxcube.ops._quantized import Quantized
 from jaxcube.ops._sharding import over_tokens

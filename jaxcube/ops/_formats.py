@@ -12,11 +12,12 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxcube.core import packing
+from jaxcube.core.arrays import as_array
 from jaxcube.core.dtypes import bit_width
-from jaxcube.core.formats import FRACTAL, ORDERS, Fractals
-from jaxcube.core.integers import ceil_div, integer, round_up
+from jaxcube.core.formats import ORDERS, Fractals
+from jaxcube.core.integers import FRACTAL, ceil_div, integer, round_up
 from jaxcube.devices import Device, resolve
-from jaxcube.ops._arguments import PACKED, as_array, one_of, with_dtype
+from jaxcube.ops._arguments import PACKED, one_of, with_dtype
 
 Role = Literal["input", "result"] | None
 

@@ -5,9 +5,9 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from jaxcube.core.arrays import as_array, is_traced
 from jaxcube.core.integers import integer
 from jaxcube.devices import Device
-from jaxcube.ops._arguments import as_array, is_traced
 
 _SHAPES = ("[G] running totals", "[G] group sizes", "[G, 2] rows of (group, size)")
 

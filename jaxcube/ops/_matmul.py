@@ -12,11 +12,12 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxcube.core import packing
+from jaxcube.core.arrays import as_array
 from jaxcube.core.dtypes import parse_dtype
 from jaxcube.core.integers import ceil_div, integer
 from jaxcube.devices import Device, resolve
 from jaxcube.kernels.matmul import Columns, Matmul
-from jaxcube.ops._arguments import FLOATS, as_array, as_packed, one_of, with_dtype
+from jaxcube.ops._arguments import FLOATS, as_packed, one_of, with_dtype
 from jaxcube.ops._quantized import Quantized, as_quantized, token_scales
 from jaxcube.ops._sharding import over_tokens
 from jaxcube.tiling import CubeTiling, check

@@ -11,11 +11,12 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
+from jaxcube.core.arrays import is_traced
 from jaxcube.core.dtypes import parse_dtype
 from jaxcube.core.integers import integer
 from jaxcube.devices import Device, resolve
 from jaxcube.kernels.philox import Stream
-from jaxcube.ops._arguments import is_traced, one_of
+from jaxcube.ops._arguments import one_of
 
 _DTYPES = tuple(map(np.dtype, ("uint32", "int32", "float32")))
 _MAX_WORDS = 2**31 - 1

@@ -10,11 +10,12 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxcube.core import packing
+from jaxcube.core.arrays import as_array, is_traced
 from jaxcube.core.dtypes import parse_dtype
 from jaxcube.core.integers import ceil_div, integer
 from jaxcube.devices import Device, resolve
 from jaxcube.kernels import mx
-from jaxcube.ops._arguments import PACKED, as_array, as_packed, is_traced, one_of
+from jaxcube.ops._arguments import PACKED, as_packed, one_of
 
 
 class Quantized(NamedTuple):
