@@ -1,20 +1,85 @@
-"""FlatQuant as its users would write it without jaxcube, with the same rounding points."""
+"""The ops as users would write them without jaxcube, with the same rounding points."""
+
+from functools import partial
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+
+
+def in_both(line, *arrays):
+    """`line(xp, *arrays)` as two peers: in NumPy on its own arrays, and jitted."""
+    return {
+        "NumPy": partial(line, np, *map(np.array, arrays)),
+        "JAX": partial(jax.jit(partial(line, jnp)), *arrays),
+    }
+
+
+def unpacked(xp, packed):
+    signed = packed.view("int8")
+    return xp.stack([signed << 4 >> 4, signed >> 4], -1).reshape(len(packed), -1)
+
+
+def dequantized(xp, packed, scale):
+    return unpacked(xp, packed).astype("float32") * scale[:, None]
+
+
+def dequantized_fp4(xp, packed, scale):
+    sizes = [0, 0.5, 1, 1.5, 2, 3, 4, 6]
+    values = xp.asarray([*sizes, *(-size for size in sizes)], "float32")[unpacked(xp, packed) & 15]
+    powers = xp.repeat(scale.astype("float32").reshape(len(packed), -1), 32, axis=1)
+    return values * powers[:, : values.shape[1]]
+
+
+def _transformed(token, p1, p2):
+    u = jnp.dot(token, p2, preferred_element_type=jnp.float32).astype(token.dtype)
+    return jnp.dot(p1, u, preferred_element_type=jnp.float32)
 
 
 @jax.jit
 def plain_flat_quant(x, p1, p2):
     def one_token(token):
-        u = jnp.dot(token, p2, preferred_element_type=jnp.float32).astype(x.dtype)
-        y = jnp.dot(p1, u, preferred_element_type=jnp.float32).astype(jnp.float16)
+        y = _transformed(token, p1, p2).astype(jnp.float16)
         largest = jnp.abs(y).max().astype(jnp.float32)
         z = (y.astype(jnp.float32) * (7 / largest)).astype(jnp.float16).astype(jnp.float32)
         codes = jnp.clip(jnp.round(z), -8, 7).astype(jnp.int8).astype(jnp.uint8)
         return (codes[:, 0::2] & 15) | (codes[:, 1::2] << 4), largest / 7
 
     return jax.vmap(one_token)(x)
+
+
+@jax.jit
+def plain_flat_quant_mx(x, p1, p2):
+    def one_token(token):
+        y = _transformed(token, p1, p2).astype(jnp.bfloat16).astype(jnp.float32).ravel()
+        blocks = jnp.pad(y, (0, -len(y) % 64)).reshape(-1, 32)
+        exponent = jnp.maximum((jnp.abs(blocks).max(1, keepdims=True).view("int32") >> 23) - 2, 0)
+        z = jnp.clip(blocks * ((254 - exponent) << 23).view("float32"), -6, 6)
+        codes = z.astype(jnp.float4_e2m1fn).view(jnp.uint4).astype(jnp.uint8).ravel()[: len(y)]
+        return codes[0::2] | (codes[1::2] << 4), exponent.astype(jnp.uint8).reshape(-1, 2)
+
+    return jax.vmap(one_token)(x)
+
+
+@jax.jit
+def plain_fake_flat_quant(x, p1, p2, ratio):
+    def one_token(token):
+        y = _transformed(token, p1, p2)
+        scale = jnp.abs(y).max() * ratio / 7
+        z = y / scale
+        return (jnp.clip(z + jax.lax.stop_gradient(z.round() - z), -8, 7) * scale).astype(x.dtype)
+
+    return jax.vmap(one_token)(x)
+
+
+def torch_fake_flat_quant_gradients(cotangent, x, p1, p2, ratio):
+    import torch
+
+    y = p1 @ (x @ p2)
+    scale = y.abs().amax(dim=(1, 2), keepdim=True) * ratio / 7
+    z = y / scale
+    out = (z + (z.round() - z).detach()).clamp(-8, 7) * scale
+    return out, torch.autograd.grad(out, (x, p1, p2, ratio), cotangent)
 
 
 def torch_flat_quant(x, p1, p2):
