@@ -1,61 +1,73 @@
-"""Scripts that do the work of upstream's `gen_data.py` files in the same way, as peers.
+"""NumPy scripts that do the work of upstream's `gen_data.py` and `verify_result.py`, as peers.
 
-Run as a file, so that nothing else is imported: `python golden_peers.py NAME SIZE...`. Each writes
-into the working directory.
+`python golden_peers.py NAME ARGUMENT...` runs one as a script, with nothing imported but NumPy.
+They hold everything in memory, and write no tiling, manifest or checksum.
 """
 
-import struct
 import sys
 
 import numpy as np
 
 
-def philox(rows: int, columns: int) -> None:
-    """Python integers, one block at a time, and then one float at a time."""
-    words = []
-    for block in range(rows * columns // 4):
-        state, key = (block, 0, 0, 0), (0, 0)
-        for _ in range(10):
-            state, key = _round(state, key)
-        words += state
-    unit = (struct.pack("I", word & 0x7FFFFF | 0x3F800000) for word in np.array(words, np.uint32))
-    floats = [struct.unpack("f", raw)[0] - 1 for raw in unit]
-    np.array(floats + [0] * 256, np.float32).tofile("golden.bin")
+def _uniform(shape, dtype):
+    if dtype.startswith("int"):
+        return np.random.default_rng().integers(-8, 8, shape, dtype)
+    return (np.random.default_rng().random(shape, "f4") * 2 - 1).astype(dtype, copy=False)
 
 
-def _round(state: tuple[int, ...], key: tuple[int, ...]) -> tuple[tuple[int, ...], ...]:
-    p, q, low = 0xD2511F53 * state[0], 0xCD9E8D57 * state[2], 0xFFFFFFFF
-    mixed = q >> 32 ^ state[1] ^ key[0], q & low, p >> 32 ^ state[3] ^ key[1], p & low
-    return mixed, (key[0] + 0x9E3779B9 & low, key[1] + 0xBB67AE85 & low)
+def _save(folder, **arrays):
+    for name, array in arrays.items():
+        array.tofile(f"{folder}/{name}.bin")
 
 
-def flat_quant(k: int, m: int, n: int) -> None:
-    """Everything in memory; float32 products; scales alone, and no codes."""
-    shapes = {"x": (k, m, n), "p1": (m, m), "p2": (n, n)}
-    inputs = {name: np.random.uniform(size=size).astype("f2") for name, size in shapes.items()}
-    x, p1, p2 = (array.astype("f4") for array in inputs.values())
-    ((p1 @ (x @ p2)).max(axis=(1, 2)) / 7).tofile("scale.bin")
-    for name, array in inputs.items():
-        array.tofile(f"{name}.bin")
+def flat_quant(folder, k, m, n, dtype="float16"):
+    """Float32 products, and scales alone: upstream's script makes no codes."""
+    x, p1, p2 = (_uniform(shape, dtype) for shape in ((k, m, n), (m, m), (n, n)))
+    y = p1.astype("f4") @ (x.astype("f4") @ p2.astype("f4"))
+    _save(folder, x=x, p1=p1, p2=p2, scale=y.max(axis=(1, 2)) / 7)
 
 
-def w4a8_numpy(m: int, n: int, k: int) -> None:
-    """A float32 product of int8 arrays, without the imports that upstream makes and never uses."""
-    a, b = (np.random.randint(-8, 8, size, np.int8) for size in ((m, k), (k, n)))
+def w4a8(folder, m, n, k):
+    """Without the imports of torch and pandas, which upstream's script makes and never uses."""
+    a, b = _uniform((m, k), "int8"), _uniform((k, n), "int8")
     even = np.pad(b, ((0, 0), (0, n % 2)))
-    (even[:, 0::2] & 15 | even[:, 1::2] << 4).tofile("inputB.dat")
-    a.tofile("inputA.dat")
     c = np.float32(1.5) * (a.astype("f4") @ b.astype("f4"))
-    c.astype("f2").tofile("inputC.dat")
-    c.tofile("expected.dat")
+    _save(folder, a=a, b=even[:, 0::2] & 15 | even[:, 1::2] << 4, c=c.astype("f2"), expected=c)
 
 
-def w4a8(m: int, n: int, k: int) -> None:
-    """As upstream runs it: after importing torch. It imports pandas too, which is left out."""
-    import torch  # noqa: F401
+def matmul(folder, m, n, k, dtype="float16"):
+    """Through float32 for integers too: NumPy's own integer product is far slower."""
+    a, b = _uniform((m, k), dtype), _uniform((k, n), dtype)
+    c = a.astype("f4", copy=False) @ b.astype("f4", copy=False)
+    _save(folder, a=a, b=b, golden=c.astype("int32" if dtype == "int8" else dtype, copy=False))
 
-    w4a8_numpy(m, n, k)
+
+def philox(folder, count):
+    """Whole arrays at a time, where upstream's script loops over Python integers."""
+    a = np.arange(-(-count // 4), dtype="u8")
+    b = c = d = np.zeros_like(a)
+    for turn in range(10):
+        p, q, low = 0xD2511F53 * a, 0xCD9E8D57 * c, 0xFFFFFFFF
+        keys = turn * 0x9E3779B9 & low, turn * 0xBB67AE85 & low
+        a, b, c, d = q >> 32 ^ b ^ keys[0], q & low, p >> 32 ^ d ^ keys[1], p & low
+    words = np.stack([a, b, c, d], axis=1, dtype="u4").reshape(-1)[:count]
+    _save(folder, golden=np.pad((words & 0x7FFFFF | 0x3F800000).view("f4") - 1, (0, 256)))
+
+
+def clamp(folder, count, dtype="float32"):
+    x, low, high = (_uniform(count, dtype) for _ in range(3))
+    _save(folder, x=x, low=low, high=high, golden=np.minimum(np.maximum(x, low), high))
+
+
+def compare(output, golden, dtype):
+    """The first mismatches, and their count."""
+    actual, expected = np.fromfile(output, dtype), np.fromfile(golden, dtype)
+    if dtype == "uint8":
+        wrong = np.flatnonzero(actual != expected)
+    else:
+        wrong = np.flatnonzero(~np.isclose(actual, expected, 2e-3, 1e-4, equal_nan=True))
+    return wrong[:10], wrong.size
 
 
 if __name__ == "__main__":
-    globals()[sys.argv[1]](*map(int, sys.argv[2:]))
+    globals()[sys.argv[1]](*(int(word) if word.isdecimal() else word for word in sys.argv[2:]))

@@ -1,21 +1,17 @@
 """`jaxcube golden`: one command for each op, with the options that all of them share."""
 
-import contextlib
 import functools
 import inspect
-import math
-import os
-import shlex
-import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
-import jax
 import typer
 from typer import Option
 
 from jaxcube import golden
+from jaxcube.cli._golden_output import progress_bar, summary
+from jaxcube.cli._processes import join
 
 app = typer.Typer(
     no_args_is_help=True, help="Write an op's inputs and golden results, as its harness reads them."
@@ -47,7 +43,8 @@ def _run(
         Path, Option("--output", "--out", "-o", metavar="DIR", help="The folder to write to.")
     ] = Path(),
     soc: Annotated[
-        str | None, Option(help="The chip, such as 910B2; by default one that has the op.")
+        str | None,
+        Option(help="A chip such as 910B2, or its .ini file; by default one that has the op."),
     ] = None,
     force: Annotated[
         bool, Option("--force", help="Replace files in the way that no earlier run wrote.")
@@ -68,31 +65,30 @@ def _run(
     ] = None,
 ) -> None:
     if (coordinator, num_processes, process_id) != (None, None, None):
-        _join(coordinator, num_processes, process_id)
-    with _progress_bar() as progress:
+        join(coordinator, num_processes, process_id)
+    with progress_bar(shown=not process_id) as progress:
         manifest = write(output, soc=soc, force=force, chunk_size=chunk_size, progress=progress)
-    if jax.process_index() == 0:
-        typer.echo(manifest.to_json() if json else _summary(manifest, output), nl=False)
+    if not process_id:
+        typer.echo(manifest.to_json() if json else summary(manifest, output), nl=False)
 
 
-def _command(write: Callable[..., golden.Manifest]) -> Callable[[Callable[..., None]], Any]:
-    """Make a command of a declaration of `write`'s options, and add those of `_run`."""
-    shared = list(inspect.signature(_run).parameters.values())[1:]
+def _command(declaration: Callable[..., None]) -> Callable[..., None]:
+    """Make a command of the writer whose options are declared, and add those of `_run`."""
+    name, own = declaration.__name__, inspect.signature(declaration).parameters
+    _, *shared = inspect.signature(_run).parameters.values()
 
-    def register(declaration: Callable[..., None]) -> Any:
-        own = inspect.signature(declaration).parameters
+    def command(**given: Any) -> None:
+        _run(
+            functools.partial(getattr(golden, name), **{key: given.pop(key) for key in own}),
+            **given,
+        )
 
-        def command(**given: Any) -> None:
-            _run(functools.partial(write, **{name: given.pop(name) for name in own}), **given)
-
-        command.__signature__ = inspect.Signature([*own.values(), *shared])  # type: ignore[attr-defined]
-        return app.command(write.__name__.replace("_", "-"), help=declaration.__doc__)(command)
-
-    return register
+    command.__signature__ = inspect.Signature([*own.values(), *shared])  # type: ignore[attr-defined]
+    return app.command(name.replace("_", "-"), help=declaration.__doc__)(command)
 
 
-@_command(golden.flat_quant)
-def _flat_quant(
+@_command
+def flat_quant(
     shape: Annotated[
         str | None, Option(metavar="K,M,N", help="K tokens of M by N: 4,16,16 or 4x16x16.")
     ] = None,
@@ -117,8 +113,8 @@ def _flat_quant(
     """FlatQuant: x, both factors, the tiling struct, scales and codes."""
 
 
-@_command(golden.w4a8)
-def _w4a8(
+@_command
+def w4a8(
     m: M,
     n: N,
     k: K,
@@ -136,8 +132,8 @@ def _w4a8(
     """W4A8 matmul: int8 A, packed int4 B, and the result in float16 and float32."""
 
 
-@_command(golden.matmul)
-def _matmul(
+@_command
+def matmul(
     m: M,
     n: N,
     k: K,
@@ -159,8 +155,8 @@ def _matmul(
     """Matmul on the cube: A, B, a tiling and the result."""
 
 
-@_command(golden.philox)
-def _philox(
+@_command
+def philox(
     rows: Annotated[int | None, Option("--rows", "--row", help="32 by default.")] = None,
     columns: Annotated[
         int | None, Option("--columns", "--column", help="A multiple of 4; 32 by default.")
@@ -180,8 +176,8 @@ def _philox(
     """PhiloxRandom: the stream, then guard zeros."""
 
 
-@_command(golden.clamp)
-def _clamp(
+@_command
+def clamp(
     count: Annotated[
         int | None, Option(help="Elements to clamp; by default all, or 128. The rest are zero.")
     ] = None,
@@ -201,67 +197,3 @@ def _clamp(
     inputs: Inputs = None,
 ) -> None:
     """Clamp: the source, both bounds, the tiling file and the result."""
-
-
-def _join(coordinator: str | None, count: int | None, number: int | None) -> None:
-    if coordinator is None or count is None or number is None or not 0 <= number < count:
-        raise ValueError(
-            "several processes need --coordinator, --num-processes and a --process-id below "
-            f"that; got {coordinator}, {count} and {number}"
-        )
-    host, _, port = coordinator.rpartition(":")
-    if not (host and port.isdecimal() and 0 < int(port) < 65536):
-        raise ValueError(
-            f"--coordinator must be HOST:PORT, as in 127.0.0.1:8476; got {coordinator}"
-        )
-    # JAX would otherwise listen on every interface, and ask cloud services about the cluster.
-    jax.distributed.initialize(
-        coordinator,
-        count,
-        number,
-        cluster_detection_method="deactivate",
-        coordinator_bind_address=coordinator,
-    )
-    from jax.experimental.multihost_utils import sync_global_devices
-
-    # The first exchange makes the transport print a greeting, which would spoil --json.
-    stdout = os.dup(1)
-    os.dup2(2, 1)
-    try:
-        sync_global_devices("jaxcube golden")
-    finally:
-        os.dup2(stdout, 1)
-        os.close(stdout)
-
-
-@contextlib.contextmanager
-def _progress_bar() -> Iterator[Callable[[int, int], None] | None]:
-    if not sys.stderr.isatty() or jax.process_index():
-        yield None
-        return
-    from rich.console import Console
-    from rich.progress import Progress
-
-    with Progress(console=Console(stderr=True), transient=True) as bar:
-        task = bar.add_task("Writing", total=None)
-        yield lambda done, total: bar.update(task, completed=done, total=total)
-
-
-def _summary(manifest: golden.Manifest, folder: Path) -> str:
-    width = max(len(file.path) for file in manifest.files)
-    lines = [f"Wrote {manifest.op} files for {manifest.options['soc']} to {folder}"]
-    for file in manifest.files:
-        line = f"  {file.path:{width}}  {file.layout}, {file.layout.nbytes:,} bytes"
-        if file.role == "golden":
-            share = 100 * file.non_finite / math.prod(file.layout.shape)
-            line += f", {share:.3g}% non-finite"
-        lines.append(line)
-    if manifest.launch:
-        launch = ", ".join(
-            f"{key.replace('_', ' ')} {value}" for key, value in manifest.launch.items()
-        )
-        lines.append(f"Host: {launch}")
-    lines.append("The kernel should write")
-    lines += [f"  {each.path}{' (optional)' * each.optional}" for each in manifest.outputs]
-    place = f"./{folder}" if str(folder).startswith("-") else str(folder)
-    return "\n".join([*lines, f"Then run: {shlex.join(['jaxcube', 'compare', place])}", ""])

@@ -11,13 +11,21 @@ import numpy as np
 
 from jaxcube.core.dtypes import parse_dtype
 from jaxcube.golden._arguments import Shape, one_of, parse_shape, whole
+from jaxcube.golden._cann import LEVELS, CannDual, CannMereMare, CannMixed
 from jaxcube.golden._judge import Block, judge, wrong_size
 from jaxcube.golden._manifest import MANIFEST, Manifest, Output
-from jaxcube.golden._operands import absence, is_path, open_operand, open_pair
+from jaxcube.golden._misread import misread_input
+from jaxcube.golden._pair import absence, is_path, open_operand, open_pair
 from jaxcube.golden._report import Report, Result
-from jaxcube.golden._rules import LEVELS, Matmul, Rule, Subject, Tolerance, rule_named
+from jaxcube.golden._rules import Codes, Matmul, Rule, Subject, Tolerance, WithinOne
 from jaxcube.golden._staging import recover
 from jaxcube.golden._storage import RawFile
+
+RULES: dict[str, type[Rule]] = {
+    rule.name: rule
+    for rule in (Rule, Tolerance, Matmul, WithinOne, Codes, CannMereMare, CannMixed, CannDual)
+}
+_TRY_EXACT = "some values differ, within the rule: to check the rounding too, use --data exact"
 
 
 def compare(
@@ -113,16 +121,20 @@ class _Request:
         return self.rule(dataclasses.replace(subject, **options))
 
 
+def _rule_named(name: str) -> type[Rule]:
+    return RULES[one_of("rule", name, list(RULES))]
+
+
 def _chosen_rule(name: str | None, rtol: Any, atol: Any, benchmark: Any) -> type[Rule] | None:
     given = {key: value for key, value in {"rtol": rtol, "atol": atol}.items() if value is not None}
     for key, value in given.items():
         if not 0 <= value < math.inf:
             raise ValueError(f"{key} must be a finite number, 0 or more; got {value}")
-    rule = rule_named(name) if name is not None else Tolerance if given else None
+    rule = _rule_named(name) if name is not None else Tolerance if given else None
     if bool(given) != (rule is Tolerance):
         seen = f"they came with the rule {name}" if given else "give at least one"
         raise ValueError(f"the rule tolerance, and no other, takes rtol or atol: {seen}")
-    if benchmark is not None and not (rule and rule.name == "cann-dual"):
+    if benchmark is not None and rule is not CannDual:
         raise ValueError("a benchmark is for the rule cann-dual alone")
     return rule
 
@@ -158,7 +170,7 @@ def _compare_folder(folder: Path, request: _Request, ignore_age: bool) -> Report
             hf32=bool(manifest.options.get("hf32")),
             scales=None if not scales or any(map(wrong_size, scales)) else scales,
         )
-        default = rule_named(output.rule)
+        default = _rule_named(output.rule)
         # An rtol is meant for the scales; on their codes it would amount to `exact`.
         own = request.rule is Tolerance and golden.layout.packed
         rule = default(subject) if own else request.bind(default, subject)
@@ -166,6 +178,10 @@ def _compare_folder(folder: Path, request: _Request, ignore_age: bool) -> Report
         result = judge(output.name, rule, tile, core, request.show)
         if doubt := _doubt(actual.path, golden.path, written):
             return dataclasses.replace(result, status="failed", reasons=(doubt, *result.reasons))
+        if result.status == "passed" and result.differing and output.rule != Rule.name:
+            return dataclasses.replace(result, reasons=(_TRY_EXACT,))
+        if result.status == "failed" and result.mismatches and not result.faults:
+            return dataclasses.replace(result, faults=misread_input(folder, manifest, actual))
         return result
 
     with ThreadPoolExecutor() as pool:

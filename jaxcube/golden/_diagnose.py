@@ -9,14 +9,14 @@ import numpy as np
 
 from jaxcube.core.dtypes import bit_width
 from jaxcube.core.integers import round_up
-from jaxcube.golden._differences import differences, wide
-from jaxcube.golden._evidence import Evidence, Tally
+from jaxcube.golden._differences import differences
+from jaxcube.golden._evidence import Evidence
+from jaxcube.golden._locate import locate, unwritten_tail
 from jaxcube.golden._report import Fault
-from jaxcube.golden._rules import Rule
-from jaxcube.golden._storage import WINDOW, Elements, Layout, RawFile, bits, is_float
+from jaxcube.golden._rules import Rule, Subject
+from jaxcube.golden._storage import Layout, RawFile, bits, is_float, wide
 
 _PROBES = 512
-_LISTED = 8
 
 
 def diagnose(rule: Rule, evidence: Evidence) -> list[Fault]:
@@ -26,16 +26,11 @@ def diagnose(rule: Rule, evidence: Evidence) -> list[Fault]:
         faults.append(Fault("overrun", text))
     if not evidence.sample.size:
         return faults
-    tail = _unwritten_tail(rule.subject.actual, evidence)
-    if not tail and (fault := next(_whole_file_faults(_Probe(rule, evidence.sample)), None)):
-        return [fault, *faults]
-    tail = tail or _wrong_tail(evidence)
-    places = [
-        tail,
-        _confined_to_cores(evidence.cores),
-        None if tail else _confined_to_tiles(evidence),
-    ]
-    return [fault for fault in places if fault] + faults
+    if not (tail := unwritten_tail(rule.subject.actual, evidence)):
+        fault = next(_whole_file_faults(_Probe(rule, evidence.sample)), None)
+        if fault := fault or _rounding(rule.subject, evidence.sample):
+            return [fault, *faults]
+    return locate(evidence, tail) + faults
 
 
 def diagnose_size(rule: Rule) -> list[Fault]:
@@ -46,7 +41,7 @@ def diagnose_size(rule: Rule) -> list[Fault]:
     for width, padded in _nz_layouts(actual.layout):
         if padded.nbytes == actual.path.stat().st_size:
             probe = _Probe(rule, np.empty(0, np.int64))
-            values = _gather(dataclasses.replace(actual, layout=padded), probe.nz_index(width))
+            values = dataclasses.replace(actual, layout=padded).take(probe.nz_index(width))
             if probe.wrong(values) * 20 <= probe.index.size and probe.golden.any():
                 return [_nz_fault(width)]
     return []
@@ -61,14 +56,14 @@ class _Probe:
         self.complete = size <= _PROBES
         spread = np.random.default_rng(0).choice(size, min(size, _PROBES), replace=False)
         self.index = np.union1d(spread, mismatches)
-        self.golden = _gather(rule.subject.golden, self.index)
+        self.golden = rule.subject.golden.take(self.index)
 
     def read(self, index: np.ndarray) -> np.ndarray:
-        return _gather(self.rule.subject.actual, index)
+        return self.rule.subject.actual.take(index)
 
     def wrong(self, values: np.ndarray) -> int:
         found = differences(range(values.size), values, self.golden)
-        return int((np.isinf(found.error) | (found.error > self.rule.allowed(found.golden))).sum())
+        return int(self.rule.beyond_allowed(found).sum())
 
     def nz_index(self, width: int) -> np.ndarray:
         rows, columns = self.layout.shape[-2:]
@@ -107,6 +102,10 @@ def _whole_file_faults(probe: _Probe) -> Iterator[Fault]:
             yield _nz_fault(width)
     if factor := _constant_factor(probe, wide(actual)):
         yield Fault("factor", f"constant factor: the output is {factor:.6g} times the golden")
+    if is_float(layout.dtype) and explains((1 / wide(actual)).astype(layout.dtype)):
+        yield Fault("factor", "reciprocal: the output is 1 over the golden")
+    if layout.dtype == ml_dtypes.int4 and explains((bits(actual) ^ 8).view(layout.dtype)):
+        yield Fault("offset", "codes stored with an offset of 8: they should be two's complement")
 
 
 def _with_nibbles_swapped(probe: _Probe, actual: np.ndarray) -> np.ndarray | None:
@@ -118,7 +117,7 @@ def _with_nibbles_swapped(probe: _Probe, actual: np.ndarray) -> np.ndarray | Non
             width = round_up(width, 2)
             padded = Layout(layout.dtype, (*layout.shape[:-1], width))
             source = dataclasses.replace(source, layout=padded)
-        return _gather(source, row * width + np.minimum(column ^ 1, width - 1))
+        return source.take(row * width + np.minimum(column ^ 1, width - 1))
     if is_float(layout.dtype):
         return None
     raw = actual.view(np.uint8)  # packed codes, compared as bytes or words
@@ -155,95 +154,24 @@ def _constant_factor(probe: _Probe, actual: np.ndarray) -> float | None:
     return factor if fits.mean() >= 0.95 and fits_as_it_is.mean() <= 0.5 else None
 
 
-def _unwritten_tail(actual: Elements, evidence: Evidence) -> Fault | None:
-    """The file ends in one repeated value, and the mismatches lie there."""
-    layout = evidence.layout
-    start = size = math.prod(layout.shape)
-    period = min(2 if layout.packed else 1, size)
-    fill = actual.elements(size - period, size)
-    while start > 0:
-        window = bits(actual.elements(max(start - WINDOW, 0), start))[::-1]
-        other = window != np.tile(bits(fill)[::-1], window.size // period + 1)[: window.size]
-        if other.any():
-            start -= int(other.argmax())
-            break
-        start -= window.size
-    blank = not bits(fill).any()
-    if np.mean(evidence.sample >= start) < 0.95 or (size - start < 4 * period and not blank):
+def _rounding(subject: Subject, mismatches: np.ndarray) -> Fault | None:
+    """Nearly every mismatch is the golden's neighbour, and on the same side."""
+    actual, golden = subject.actual.take(mismatches), subject.golden.take(mismatches)
+    if actual.dtype != golden.dtype or mismatches.size < 20:
         return None
-    where = f"from {list(layout.coordinate(start))} on, {size - start} elements"
-    return Fault("tail", f"unwritten tail: {where} all hold {wide(fill)[-1]:g}")
-
-
-def _wrong_tail(evidence: Evidence) -> Fault | None:
-    """Memory that was never written may hold anything."""
-    layout, start = evidence.layout, int(evidence.first[0])
-    size = math.prod(layout.shape)
-    length, wrong = size - start, evidence.count - evidence.in_guard
-    if start < max(16, size // 100) or length < 8 or wrong < 0.75 * length:
-        return None
-    where = list(layout.coordinate(start))
-    return Fault("tail", f"wrong tail, perhaps unwritten: all is right up to {where}, and then not")
-
-
-def _confined_to_cores(cores: Tally | None) -> Fault | None:
-    if not cores or not _confined(cores):
-        return None
-    numbers = np.flatnonzero(cores.counts.T)  # cores are numbered down the rows first
-    listed = _listing([str(number) for number in numbers[: _LISTED + 1]])
-    return Fault(
-        "cores", f"mismatches confined to {numbers.size} of {cores.counts.size} cores: {listed}"
+    a, g = wide(actual), wide(golden)
+    steps = (
+        (bits(actual).astype(int) - bits(golden).astype(int)) if is_float(golden.dtype) else a - g
     )
-
-
-def _confined_to_tiles(evidence: Evidence) -> Fault | None:
-    tiles = evidence.tiles
-    guess = _likeliest_tiles(evidence.map)
-    if not (tiles and _confined(tiles)) or (guess and guess.density > 2 * tiles.density):
-        tiles = guess
-    if not tiles:
-        return None
-    touched = np.argwhere(tiles.counts).tolist()
-    axes = range(min(len(evidence.layout.shape), 2))
-    extents = [
-        [tiles.extent(axis, at[axis], at[axis]) for axis in axes] for at in touched[: _LISTED + 1]
-    ]
-    listed = _listing([f"[{', '.join(f'{e.start}:{e.stop}' for e in each)}]" for each in extents])
-    shape = "x".join(str(min(tiles.block[axis], tiles.matrix[axis])) for axis in axes)
-    share = f"{len(touched)} of {tiles.counts.size} tiles of {shape}"
-    return Fault("tiles", f"mismatches confined to {share}: {listed}")
-
-
-def _likeliest_tiles(fine: Tally) -> Tally | None:
-    """The largest power-of-two tile that the mismatches fill about as well as any."""
-    candidates = [
-        (tally.density, tally)
-        for tall in _ever_coarser(fine, 0)
-        for tally in _ever_coarser(tall, 1)
-        if math.prod(tally.block) >= 16 and _confined(tally)
-    ]
-    needed = max(0.25, 0.8 * max((density for density, _ in candidates), default=0))
-    fitting = (tally for density, tally in candidates if density >= needed)
-    return max(fitting, key=lambda tally: math.prod(tally.block), default=None)
-
-
-def _ever_coarser(tally: Tally, axis: int) -> Iterator[Tally]:
-    yield tally
-    while tally.counts.shape[axis] > 1:
-        yield (tally := tally.doubled(axis))
-
-
-def _confined(tally: Tally) -> bool:
-    """Whether a clear part of the blocks is spared, beyond what chance would do."""
-    blocks, touched = tally.counts.size, np.count_nonzero(tally.counts)
-    choices = math.lgamma(blocks + 1) - math.lgamma(touched + 1) - math.lgamma(blocks - touched + 1)
-    log_chance = choices + tally.counts.sum() * math.log(touched / blocks)
-    return bool(4 * touched <= 3 * blocks and log_chance < math.log(1e-4))
-
-
-def _listing(items: list[str]) -> str:
-    return ", ".join(items[:_LISTED] + ["..."] * (len(items) > _LISTED))
-
-
-def _gather(source: Elements, index: np.ndarray) -> np.ndarray:
-    return np.concatenate([source.elements(i, i + 1) for i in index.tolist()])
+    sides = {
+        "nearer to zero": np.abs(a) < np.abs(g),
+        "further from zero": np.abs(a) > np.abs(g),
+        "too low": a < g,
+        "too high": a > g,
+    }
+    for side, there in sides.items():
+        if np.mean(there & (np.abs(steps) == 1)) >= 0.95:
+            ties = np.mean(bits(golden) & 1) <= 0.05  # a tie always leaves an even golden
+            advice = "ties should go to even" if ties else "round to nearest, and check any scale"
+            return Fault("rounding", f"rounding: the wrong values are one step {side}; {advice}")
+    return None

@@ -1,11 +1,12 @@
 """Where one window of an output departs from its golden, and the running error figures."""
 
 import dataclasses
+import functools
 import math
 
 import numpy as np
 
-from jaxcube.golden._storage import bits, is_float
+from jaxcube.golden._storage import bits, is_float, wide
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,10 +22,12 @@ class Differences:
     golden: np.ndarray
     error: np.ndarray
 
-    @property
+    @functools.cached_property
     def relative(self) -> np.ndarray:
         """Relative error as the CANN standards define it."""
-        return np.where(np.isfinite(self.error), self.error / (np.abs(self.golden) + 1e-7), np.inf)
+        relative = self.error / (np.abs(self.golden) + 1e-7)
+        relative[np.isinf(self.error)] = np.inf
+        return relative
 
     def select(self, mask: np.ndarray) -> "Differences":
         if mask.all():
@@ -38,18 +41,19 @@ def differences(window: range, actual: np.ndarray, golden: np.ndarray) -> Differ
     if actual.dtype != golden.dtype:
         actual, golden = wide(actual), wide(golden)
     index = np.flatnonzero(bits(actual) != bits(golden))
-    actual, golden = actual[index], golden[index]
+    if index.size < golden.size:
+        actual, golden = actual[index], golden[index]
+    index += window.start
     a, g = wide(actual), wide(golden)
     if golden.itemsize == 8 and not is_float(golden.dtype):  # float64 cannot tell these apart
         error = wide(bits(np.maximum(actual, golden)) - bits(np.minimum(actual, golden)))
     else:
-        error = np.where(np.isfinite(a) & np.isfinite(g), np.abs(a - g), np.inf)
-    found = Differences(window, index + window.start, a, g, error)
+        error = np.abs(a - g)
+    found = Differences(window, index, a, g, error)
+    if not (undefined := np.isnan(error)).any():
+        return found
+    error[undefined] = np.inf
     return found.select(~(np.isnan(a) & np.isnan(g)))
-
-
-def wide(values: np.ndarray) -> np.ndarray:
-    return values.astype(np.float64)
 
 
 @dataclasses.dataclass
@@ -66,6 +70,8 @@ class Errors:
     _square_sum: float = 0.0
 
     def add(self, found: Differences) -> None:
+        if not found.index.size:
+            return
         finite = found.select(np.isfinite(found.error))
         self.differing += found.index.size
         self.non_finite += found.index.size - finite.index.size

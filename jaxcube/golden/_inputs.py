@@ -10,12 +10,11 @@ import numpy as np
 from jaxcube.core.integers import ceil_div
 from jaxcube.golden._arguments import one_of, whole
 from jaxcube.golden._case import Input, Source
-from jaxcube.golden._differences import wide
 from jaxcube.golden._edges import Plant, planted
 from jaxcube.golden._manifest import size_flaw
 from jaxcube.golden._npy import open_npy
 from jaxcube.golden._random import Distribution, drawn
-from jaxcube.golden._storage import Elements, Layout, RawFile, is_float
+from jaxcube.golden._storage import Elements, Layout, RawFile, is_float, wide
 from jaxcube.ops import pack_int4
 
 DATA = ("random", "exact", "edge")
@@ -99,8 +98,8 @@ def _file_names(name: str, path: str) -> list[str]:
 
 def _users_source(origin: Path, layout: Layout) -> Source:
     if origin.suffix != ".npy":
-        if flaw := size_flaw(origin, layout.nbytes):
-            raise ValueError(f"{flaw} for {layout}")
+        if flaw := size_flaw(origin, layout):
+            raise ValueError(flaw)
         return RawFile(origin, layout).read
     held = open_npy(origin, layout.dtype)
     own = held.layout

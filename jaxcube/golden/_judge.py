@@ -5,12 +5,12 @@ import math
 import numpy as np
 
 from jaxcube.golden._diagnose import diagnose, diagnose_size
-from jaxcube.golden._differences import Errors, wide
+from jaxcube.golden._differences import Errors
 from jaxcube.golden._evidence import Evidence
 from jaxcube.golden._manifest import size_flaw
 from jaxcube.golden._report import Mismatch, Result
 from jaxcube.golden._rules import Rule, Subject
-from jaxcube.golden._storage import WINDOW, Elements, RawFile, is_float, spans
+from jaxcube.golden._storage import WINDOW, Elements, RawFile, is_float, spans, wide
 
 Block = tuple[int, ...] | None
 
@@ -44,19 +44,23 @@ def judge(name: str, rule: Rule, tile: Block, core: Block, show: int) -> Result:
         max_relative_error=errors.max_relative,
         mean_relative_error=errors.mean_relative,
         rms_error=errors.rms,
-        first=tuple(_mismatch(rule.subject, index) for index in evidence.first[:show].tolist()),
-        worst=None if errors.worst is None else _mismatch(rule.subject, errors.worst),
+        first=_mismatches(rule.subject, evidence.first[:show]),
+        worst=None
+        if errors.worst is None
+        else _mismatches(rule.subject, np.array([errors.worst]))[0],
         map=evidence.map,
     )
 
 
 def wrong_size(source: Elements | None) -> str | None:
     if isinstance(source, RawFile):
-        return size_flaw(source.path, source.offset + source.layout.nbytes)
+        return size_flaw(source.path, source.layout, source.offset)
     return "there is nothing to compare" if source and not math.prod(source.layout.shape) else None
 
 
-def _mismatch(subject: Subject, index: int) -> Mismatch:
-    pair = (source.elements(index, index + 1) for source in (subject.actual, subject.golden))
-    actual, golden = ((wide(one) if is_float(one.dtype) else one).item() for one in pair)
-    return Mismatch(subject.golden.layout.coordinate(index), actual, golden)
+def _mismatches(subject: Subject, index: np.ndarray) -> tuple[Mismatch, ...]:
+    sides = (source.take(index) for source in (subject.actual, subject.golden))
+    actual, golden = ((wide(side) if is_float(side.dtype) else side).tolist() for side in sides)
+    return tuple(
+        map(Mismatch, map(subject.golden.layout.coordinate, index.tolist()), actual, golden)
+    )

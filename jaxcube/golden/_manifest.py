@@ -32,7 +32,7 @@ class File:
 
     def flaw(self, folder: Path) -> str | None:
         """Why the file in `folder` is not the one that was written, if it is not."""
-        if flaw := size_flaw(folder / self.path, self.layout.nbytes):
+        if flaw := size_flaw(folder / self.path, self.layout):
             return flaw
         if (found := checksum(folder / self.path)) != self.sha256:
             return (
@@ -117,13 +117,14 @@ def checksum(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def size_flaw(path: Path, expected: int) -> str | None:
+def size_flaw(path: Path, layout: Layout, header: int = 0) -> str | None:
     """What is wrong with the size of a file, with both sizes, if anything is."""
-    found = path.stat().st_size if path.is_file() else 0
+    found, expected = path.stat().st_size if path.is_file() else 0, header + layout.nbytes
     if found == expected > 0:
         return None
     state = "too long" if found > expected else "too short" if found else "empty"
-    return f"{path} is {state if path.is_file() else 'missing'}: {found} bytes, expected {expected}"
+    state = state if path.is_file() else "missing"
+    return f"{path} is {state}: {found} bytes, expected {expected} for {layout}"
 
 
 def inside(path: str) -> str:

@@ -25,7 +25,7 @@ class Mismatch:
 
 @dataclasses.dataclass(frozen=True)
 class Fault:
-    """`kind` is nibbles, transposed, nz, factor, tail, overrun, tiles or cores."""
+    """A likely cause of a failure. docs/golden.md lists each `kind`."""
 
     kind: str
     text: str

@@ -1,4 +1,4 @@
-"""The rules by name. Under each of them a NaN or an infinity must be matched exactly."""
+"""When an output is close enough. Under every rule a NaN or an infinity must be matched."""
 
 import dataclasses
 import functools
@@ -8,9 +8,8 @@ from typing import ClassVar
 import ml_dtypes
 import numpy as np
 
-from jaxcube.golden._arguments import one_of
-from jaxcube.golden._differences import Differences, Errors, differences, wide
-from jaxcube.golden._storage import WINDOW, Elements, is_float
+from jaxcube.golden._differences import Differences, Errors, differences
+from jaxcube.golden._storage import WINDOW, Elements, RawFile, is_float, wide
 
 _E8M0 = np.dtype(ml_dtypes.float8_e8m0fnu)
 _FP4 = np.dtype(ml_dtypes.float4_e2m1fn)
@@ -53,8 +52,14 @@ class Rule:
         """The error that is no cause for doubt in an element."""
         return 0.0
 
+    def beyond_allowed(self, found: Differences) -> np.ndarray:
+        return np.isinf(found.error) | (found.error > self.allowed(found.golden))
+
     def differences(self, window: range) -> Differences:
-        return differences(window, *_both(window, self.subject.actual, self.subject.golden))
+        sides = self.subject.actual, self.subject.golden
+        # Unpacking takes longer than finding that the bytes agree.
+        read = range(0) if _same_packed_bytes(window, *sides) else window
+        return differences(window, *read_window(read, *sides))
 
     def mismatches(self, found: Differences) -> np.ndarray:
         return np.ones(found.index.size, bool)
@@ -64,8 +69,17 @@ class Rule:
         return [f"{mismatches} of {errors.count} elements break the rule"] if mismatches else []
 
 
-def _both(window: range, *sources: Elements) -> list[np.ndarray]:
+def read_window(window: range, *sources: Elements) -> list[np.ndarray]:
     return [source.elements(window.start, window.stop) for source in sources]
+
+
+def _same_packed_bytes(window: range, actual: Elements, golden: Elements) -> bool:
+    if not (isinstance(actual, RawFile) and isinstance(golden, RawFile)):
+        return False
+    if not actual.layout.packed or actual.layout != golden.layout:
+        return False
+    first, last = (actual.layout.nibble(index) // 2 for index in (window[0], window[-1]))
+    return np.array_equal(actual.read(first, last + 1), golden.read(first, last + 1))
 
 
 class Tolerance(Rule):
@@ -82,10 +96,10 @@ class Tolerance(Rule):
         return self.subject.atol + self.subject.rtol * np.abs(golden)
 
     def mismatches(self, found: Differences) -> np.ndarray:
-        return np.isinf(found.error) | (found.error > self.allowed(found.golden))
+        return self.beyond_allowed(found) if found.index.size else np.zeros(0, bool)
 
 
-class _FloatRule(Tolerance):
+class FloatRule(Tolerance):
     @staticmethod
     def suits(dtype: np.dtype) -> bool:
         return is_float(dtype) and Tolerance.suits(dtype)
@@ -94,7 +108,7 @@ class _FloatRule(Tolerance):
         return self.name
 
 
-class Matmul(_FloatRule):
+class Matmul(FloatRule):
     """Two units of rounding, and room for a sum that nearly cancels."""
 
     name = "matmul"
@@ -123,7 +137,7 @@ class WithinOne(Rule):
 
     @staticmethod
     def suits(dtype: np.dtype) -> bool:
-        return not _FloatRule.suits(dtype)
+        return not FloatRule.suits(dtype)
 
     def mismatches(self, found: Differences) -> np.ndarray:
         return self._distance(found) > 1
@@ -160,7 +174,7 @@ class Codes(WithinOne):
     def differences(self, window: range) -> Differences:
         if (ratios := self._scale_ratios(window)) is None:
             return super().differences(window)
-        actual, golden = map(wide, _both(window, self.subject.actual, self.subject.golden))
+        actual, golden = map(wide, read_window(window, self.subject.actual, self.subject.golden))
         return differences(window, actual * np.minimum(ratios, 1), golden / np.maximum(ratios, 1))
 
     def mismatches(self, found: Differences) -> np.ndarray:
@@ -187,7 +201,7 @@ class Codes(WithinOne):
             return None
         blocks = math.prod(self.subject.scales[0].layout.shape[1:])
         span = range(window.start // self.step * blocks, window.stop // self.step * blocks)
-        ratios = np.divide(*map(wide, _both(span, *self.subject.scales))).reshape(-1, blocks)
+        ratios = np.divide(*map(wide, read_window(span, *self.subject.scales))).reshape(-1, blocks)
         if not (moved := np.isin(ratios, (0.5, 2))).any():
             return None
         return np.where(moved, ratios, 1).repeat(_FP4_BLOCK, axis=1)[:, : self.step].reshape(-1)
@@ -196,135 +210,3 @@ class Codes(WithinOne):
 def _fp4_step(values: np.ndarray) -> np.ndarray:
     """Signed position on the grid of FP4 values."""
     return np.copysign(np.interp(np.abs(values), _FP4_MAGNITUDES, range(8)), values)
-
-
-@dataclasses.dataclass(frozen=True)
-class _Limits:
-    threshold: float
-    rtol: float
-    atol: float
-    cap: float
-    small_value: float
-    small_error: float
-
-
-# From the CANN operator precision standard (hicann/opbase, docs/*/ops_precision_standard).
-_CANN_LIMITS = {
-    "float16": _Limits(2**-10, 2**-9, 2**-9, 0.1, 2**-11, 2**-16),
-    "bfloat16": _Limits(2**-7, 2**-6, 2**-6, 1.0, 2**-8, 2**-16),
-    "float32": _Limits(2**-13, 2**-10, 2**-16, 0.01, 2**-14, 2**-30),
-    "hf32": _Limits(2**-11, 2**-9, 2**-10, 0.1, 2**-12, 2**-28),
-    "float8_e4m3fn": _Limits(2**-3, 2**-2, 2**-4, 1.0, 2**-4, 2**-6),
-    "float8_e5m2": _Limits(2**-2, 2**-1, 2**-3, 0.1, 2**-3, 2**-5),
-}
-LEVELS = {"L0": (10, 2, 2), "L1": (5, 1.5, 1.5), "L2": (2, 1.2, 1.2)}  # MARE, MERE, RMSE
-
-
-class _Cann(_FloatRule):
-    def __init__(self, subject: Subject) -> None:
-        super().__init__(subject)
-        hf32 = subject.hf32 and self.dtype == np.float32
-        self.limits = _CANN_LIMITS["hf32" if hf32 else self.dtype.name]
-
-    @staticmethod
-    def suits(dtype: np.dtype) -> bool:
-        return dtype.name in _CANN_LIMITS
-
-    def allowed(self, golden: np.ndarray) -> np.ndarray:
-        return 10 * self.limits.threshold * (np.abs(golden) + 1e-7)
-
-
-class CannMereMare(_Cann):
-    name = "cann-mere-mare"
-
-    def mismatches(self, found: Differences) -> np.ndarray:
-        return found.relative >= 10 * self.limits.threshold
-
-    def objections(self, errors: Errors, mismatches: int) -> list[str]:
-        threshold, reasons = self.limits.threshold, super().objections(errors, mismatches)
-        if errors.max_relative >= 10 * threshold:
-            reasons.append(f"MARE is {errors.max_relative:.3g}; the limit is {10 * threshold:.3g}")
-        if errors.mean_relative >= threshold:
-            reasons.append(f"MERE is {errors.mean_relative:.3g}; the limit is {threshold:.3g}")
-        return reasons
-
-
-class CannMixed(_Cann):
-    """99% within rtol and atol, and none beyond the larger of the cap and 32 ULP."""
-
-    name = "cann-mixed"
-    _beyond_cap = 0
-
-    def allowed(self, golden: np.ndarray) -> np.ndarray:
-        return self.limits.atol + self.limits.rtol * np.abs(golden)
-
-    def mismatches(self, found: Differences) -> np.ndarray:
-        eps = float(ml_dtypes.finfo(self.dtype).eps)
-        ulp = eps * 2 ** np.floor(np.log2(np.abs(found.golden)))
-        beyond = np.isinf(found.error) | (found.error > np.maximum(self.limits.cap, 32 * ulp))
-        self._beyond_cap += int(beyond.sum())
-        return beyond | super().mismatches(found)
-
-    def objections(self, errors: Errors, mismatches: int) -> list[str]:
-        reasons = []
-        if 100 * mismatches > errors.count:
-            reasons.append(f"{mismatches} of {errors.count} elements break the rule; 1% may")
-        if self._beyond_cap:
-            cap = f"{self.limits.cap:g} and 32 ULP"
-            reasons.append(f"{self._beyond_cap} elements are off by more than both {cap}")
-        return reasons
-
-
-class CannDual(_Cann):
-    """The kernel's errors against those of a benchmark of the same precision."""
-
-    name = "cann-dual"
-
-    def __init__(self, subject: Subject) -> None:
-        super().__init__(subject)
-        if subject.benchmark is None:
-            raise ValueError("cann-dual needs a benchmark: another result of the same precision")
-        self.benchmark = subject.benchmark
-        self.errors = [Errors(subject.golden.layout.size) for _ in ("kernel", "benchmark")]
-        self.small = [0, 0]
-
-    def __str__(self) -> str:
-        return f"{self.name} {self.subject.level}"
-
-    def mismatches(self, found: Differences) -> np.ndarray:
-        benchmark, golden = _both(found.window, self.benchmark, self.subject.golden)
-        theirs = differences(found.window, benchmark, golden)
-        for side, each in enumerate((found, theirs)):
-            small = np.abs(each.golden) < self.limits.small_value
-            self.errors[side].add(each.select(~small))
-            self.small[side] += int((each.error[small] > self.limits.small_error).sum())
-        there = wide(benchmark[found.index - found.window.start])
-        agreed = (found.actual == there) | (np.isnan(found.actual) & np.isnan(there))
-        return np.isinf(found.error) & ~agreed
-
-    def objections(self, errors: Errors, mismatches: int) -> list[str]:
-        reasons = super().objections(errors, mismatches)
-        ours, theirs = ((each.max_relative, each.mean_relative, each.rms) for each in self.errors)
-        figures = zip(
-            ("MARE", "MERE", "RMSE"), ours, theirs, LEVELS[self.subject.level], strict=True
-        )
-        for name, our, their, limit in figures:
-            if our > limit * their:
-                reasons.append(
-                    f"{name} is {our:.3g}, over {limit} times the benchmark's {their:.3g}"
-                )
-        if self.small[0] > 2 * max(self.small[1], 1):
-            reasons.append(
-                f"{self.small[0]} small values are off, over twice the benchmark's {self.small[1]}"
-            )
-        return reasons
-
-
-RULES: dict[str, type[Rule]] = {
-    rule.name: rule
-    for rule in (Rule, Tolerance, Matmul, WithinOne, Codes, CannMereMare, CannMixed, CannDual)
-}
-
-
-def rule_named(name: str) -> type[Rule]:
-    return RULES[one_of("rule", name, list(RULES))]

@@ -1,6 +1,7 @@
 """Headerless little-endian files in C order, read and written a piece at a time."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,7 +10,9 @@ from typing import Protocol
 import numpy as np
 
 from jaxcube.core.dtypes import bit_width
+from jaxcube.core.integers import Ints
 
+CHUNK_SIZE = 2 << 20  # bytes that one step of writing handles, by default
 WINDOW = 1 << 18  # elements that a pass over a file holds at once
 
 
@@ -29,7 +32,7 @@ class Layout:
     def size(self) -> int:
         return math.prod(self.shape) + self.guard
 
-    @property
+    @functools.cached_property
     def packed(self) -> bool:
         return bit_width(self.dtype) == 4
 
@@ -55,6 +58,10 @@ class Layout:
         columns = self.shape[-1] if len(self.shape) > 1 else 1
         return math.prod(self.shape) // columns, columns
 
+    def nibble(self, index: Ints) -> Ints:
+        """Where an element of a packed file lies, in half bytes."""
+        return index + index // self.shape[-1] * (self.shape[-1] % 2)
+
     def coordinate(self, index: int) -> tuple[int, ...]:
         """The coordinate of a flat index. The guard continues the first axis."""
         first, rest = divmod(index, math.prod(self.shape[1:]))
@@ -73,6 +80,8 @@ class Elements(Protocol):
 
     def elements(self, start: int, stop: int) -> np.ndarray: ...
 
+    def take(self, index: np.ndarray) -> np.ndarray: ...
+
 
 @dataclasses.dataclass(frozen=True)
 class InMemory:
@@ -85,6 +94,9 @@ class InMemory:
     def elements(self, start: int, stop: int) -> np.ndarray:
         flat = self.array.reshape(-1) if self.array.flags.c_contiguous else self.array.flat
         return np.asarray(flat[start:stop], self.layout.dtype)
+
+    def take(self, index: np.ndarray) -> np.ndarray:
+        return np.asarray(self.array.flat[index], self.layout.dtype)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -122,16 +134,28 @@ class RawFile:
 
     def elements(self, start: int, stop: int) -> np.ndarray:
         """Elements `start` to `stop`, unpacked."""
-        if not self.layout.packed:
-            return self.read(start, stop)
+        if not self.layout.packed or start == stop:
+            return self.read(start, stop).view(self.layout.dtype)
         width = self.layout.shape[-1]
-        first, last = (i + i // width * (width % 2) for i in (start, stop - 1))
-        pairs = self.read(first // 2, last // 2 + 1).astype("<u2")
-        nibbles = ((pairs | pairs << 4) & 0x0F0F).view(np.uint8)[first % 2 :][: last - first + 1]
+        first, last = self.layout.nibble(start), self.layout.nibble(stop - 1)
+        codes = nibbles(self.read(first // 2, last // 2 + 1))[first % 2 :][: last - first + 1]
         if width % 2:
-            padding = slice((width - first) % (width + 1), None, width + 1)
-            nibbles = np.delete(nibbles, padding)
-        return nibbles.view(self.layout.dtype)
+            codes = np.delete(codes, slice((width - first) % (width + 1), None, width + 1))
+        return codes.view(self.layout.dtype)
+
+    def take(self, index: np.ndarray) -> np.ndarray:
+        """A few elements from anywhere, unpacked."""
+        layout, size, pieces = self.layout, self.layout.unit.itemsize, []
+        with open(self.path, "rb", buffering=0) as file:
+            for place in (layout.nibble(index) // 2 if layout.packed else index).tolist():
+                file.seek(self.offset + place * size)
+                pieces.append(file.read(size))
+        units = np.frombuffer(b"".join(pieces), layout.unit)
+        if not layout.packed:
+            return units
+        return nibbles(units)[2 * np.arange(index.size) + layout.nibble(index) % 2].view(
+            layout.dtype
+        )
 
     def _transfer(self, mode: str, start: int, block: np.ndarray) -> None:
         unit, pitch = self.layout.unit, self.layout.stored_shape[-1]
@@ -150,10 +174,21 @@ def spans(total: int, step: int) -> Iterator[range]:
     return (range(start, min(start + step, total)) for start in range(0, total, step))
 
 
+def nibbles(packed: np.ndarray) -> np.ndarray:
+    """Each half of each byte in a byte of its own, which is how NumPy holds four-bit types."""
+    pairs = packed.astype("<u2")
+    return ((pairs | pairs << 4) & 0x0F0F).view(np.uint8)
+
+
+def wide(values: np.ndarray) -> np.ndarray:
+    return values.astype(np.float64)
+
+
 def bits(values: np.ndarray) -> np.ndarray:
     return values.view(f"u{values.itemsize}")
 
 
+@functools.cache
 def is_float(dtype: np.dtype) -> bool:
     return "float" in dtype.name
 

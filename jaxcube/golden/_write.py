@@ -20,12 +20,11 @@ from jaxcube.golden._arguments import whole
 from jaxcube.golden._case import Case, Files
 from jaxcube.golden._manifest import MANIFEST, File, Manifest, checksum
 from jaxcube.golden._staging import publish, staged, staging
-from jaxcube.golden._storage import WINDOW, RawFile, bits, is_float, spans
+from jaxcube.golden._storage import CHUNK_SIZE, WINDOW, RawFile, bits, is_float, spans
 from jaxcube.golden._workers import in_step, run_steps
 
 Folder = str | os.PathLike[str]
 Progress = Callable[[int, int], None]
-CHUNK_SIZE = 2 << 20
 
 
 class WriteOptions(TypedDict, total=False):

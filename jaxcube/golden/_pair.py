@@ -11,8 +11,7 @@ import numpy as np
 from jaxcube.core.dtypes import bit_width, parse_dtype
 from jaxcube.core.integers import ceil_div
 from jaxcube.golden._npy import open_npy
-from jaxcube.golden._storage import Elements, InMemory, Layout, RawFile
-from jaxcube.ops import unpack_int4
+from jaxcube.golden._storage import Elements, InMemory, Layout, RawFile, nibbles
 
 Sizes = tuple[int, ...] | None
 
@@ -55,9 +54,7 @@ def open_operand(name: str, source: Any, dtype: np.dtype | None, shape: Sizes) -
     if dtype is not None and dtype != own:
         if not (_packs(dtype) and own.kind in "iu"):
             raise TypeError(f"{name} holds {own.name}, not {dtype.name}")
-        words = held.elements(0, held.layout.size).reshape(held.layout.shape)
-        width = shape[-1] if shape and len(shape) == words.ndim else None
-        held = InMemory((np.asarray(unpack_int4(words, size=width)) & 15).view(dtype))
+        held = _unpacked(held, dtype, shape)
     if shape is None or shape == held.layout.shape:
         return held
     if math.prod(shape) != held.layout.size:
@@ -65,6 +62,15 @@ def open_operand(name: str, source: Any, dtype: np.dtype | None, shape: Sizes) -
     if isinstance(held, RawFile):
         return dataclasses.replace(held, layout=Layout(own, shape))
     return InMemory(held.array.reshape(shape))
+
+
+def _unpacked(held: Elements, dtype: np.dtype, shape: Sizes) -> InMemory:
+    """The codes in bytes or words, less the padding of each row if `shape` leaves that out."""
+    words = held.elements(0, held.layout.size).reshape(held.layout.shape or -1)
+    codes = nibbles(words.view(np.uint8)).view(dtype)
+    if shape and len(shape) == words.ndim and codes.shape[-1] - shape[-1] < 2 * words.itemsize:
+        codes = codes[..., : shape[-1]]
+    return InMemory(codes)
 
 
 def is_path(source: Any) -> bool:

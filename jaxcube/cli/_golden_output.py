@@ -1,0 +1,50 @@
+"""What `jaxcube golden` shows: progress while it writes, and a summary afterwards."""
+
+import contextlib
+import math
+import shlex
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from jaxcube.golden import Manifest
+
+
+@contextlib.contextmanager
+def progress_bar(shown: bool) -> Iterator[Callable[[int, int], None] | None]:
+    if not (shown and sys.stderr and sys.stderr.isatty()):
+        yield None
+        return
+    from rich.console import Console
+    from rich.progress import Progress
+
+    with Progress(console=Console(stderr=True), transient=True) as bar:
+        task = bar.add_task("Writing", total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total)
+
+
+def summary(manifest: Manifest, folder: Path) -> str:
+    width = max(len(each.path) for each in manifest.files + manifest.outputs)
+
+    def describe(path: str, layout: Any) -> str:
+        return f"  {path:{width}}  {layout}, {layout.nbytes:,} bytes"
+
+    lines = [manifest.command, f"Wrote to {folder}"]
+    for file in manifest.files:
+        line = describe(file.path, file.layout)
+        if file.role == "golden":
+            share = 100 * file.non_finite / math.prod(file.layout.shape)
+            line += f", {share:.3g}% non-finite"
+        lines.append(line)
+    if manifest.launch:
+        launch = ", ".join(
+            f"{key.replace('_', ' ')} {value}" for key, value in manifest.launch.items()
+        )
+        lines.append(f"Host: {launch}")
+    lines.append("The kernel should write")
+    for output in manifest.outputs:
+        layout = manifest.file(output.golden).layout
+        lines.append(describe(output.path, layout) + " (optional)" * output.optional)
+    place = f"./{folder}" if str(folder).startswith("-") else str(folder)
+    return "\n".join([*lines, f"Then run: {shlex.join(['jaxcube', 'compare', place])}", ""])
