@@ -1,14 +1,16 @@
 """The setters that Ascend C's three host tilers share, as a face on `plan`."""
 
 import dataclasses
+from collections.abc import Sequence
 from enum import IntEnum
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from jaxcube.core.dtypes import bit_width, parse_dtype
-from jaxcube.core.errors import BufferOverflowError, UnsupportedError
-from jaxcube.core.integers import INT32_MAX, integer
+from jaxcube.core.dtypes import parse_dtype
+from jaxcube.core.errors import UnsupportedError
+from jaxcube.core.integers import FRACTAL, integer
+from jaxcube.tiling._batch import require_batch
 from jaxcube.tiling._enums import (
     CubeFormat,
     DataType,
@@ -17,10 +19,11 @@ from jaxcube.tiling._enums import (
     MatrixTraverse,
     TPosition,
 )
+from jaxcube.tiling._options import DEFAULT_CHIP, describe, flag
 from jaxcube.tiling._plan import plan
 from jaxcube.tiling._platform import PlatformInfo, as_platform
-from jaxcube.tiling._problem import DEFAULT_CHIP, FRACTAL, SECTOR
-from jaxcube.tiling._record import C_NAMES, CubeTiling
+from jaxcube.tiling._problem import SECTOR, c0
+from jaxcube.tiling._record import C_NAMES, INT32_MIN, CubeTiling
 from jaxcube.tiling._request import AXES, Bounds
 
 UNSET = -1
@@ -54,7 +57,9 @@ class MatmulApiTilingBase:
         self._fixed = [UNSET] * 3
         self._org_shape: tuple[int, ...] | None = None
         self._split_range: tuple[int, ...] = (UNSET,) * 6
-        self._options: dict[str, Any] = {"bias": False}  # those that go to `plan` as they are
+        self._bias = self._per_column_scale = self._hf32 = False
+        self._iterate_order: int | None = None
+        self._double_buffer: tuple[bool, ...] | None = None
         self._batch_fields: dict[str, int] = {}
         self._normal_batch = False
         self._last: CubeTiling | None = None
@@ -77,21 +82,21 @@ class MatmulApiTilingBase:
         self._bias_type = _matrix(pos, type, data_type)
 
     def set_bias(self, is_bias: bool = False) -> None:
-        self._options["bias"] = is_bias
+        self._bias = flag("is_bias", is_bias)
 
     enable_bias = set_bias  # its name in later releases of CANN
 
     def set_dequant_type(self, dequant_type: DequantType) -> None:
         """TENSOR keeps room in L1 for one scale for each column."""
-        self._options["per_column_scale"] = _member(DequantType, dequant_type) == DequantType.TENSOR
+        self._per_column_scale = _member(DequantType, dequant_type) == DequantType.TENSOR
 
     def set_mad_type(self, mad_type: MatrixMadType) -> None:
         """HF32 plans float32 inputs for the cube's faster rate; other inputs are unaffected."""
-        self._options["hf32"] = _member(MatrixMadType, mad_type) == MatrixMadType.HF32
+        self._hf32 = _member(MatrixMadType, mad_type) == MatrixMadType.HF32
 
     def set_traverse(self, traverse: MatrixTraverse) -> None:
         orders = {MatrixTraverse.FIRSTM: 0, MatrixTraverse.FIRSTN: 1}
-        self._options["iterate_order"] = orders.get(_member(MatrixTraverse, traverse))
+        self._iterate_order = orders.get(_member(MatrixTraverse, traverse))
 
     def set_shape(self, m: int, n: int, k: int) -> None:
         """The product to tile. An axis of -1 has its original size."""
@@ -128,7 +133,7 @@ class MatmulApiTilingBase:
         for axis, size in enumerate(int32s(base_m=base_m, base_n=base_n, base_k=base_k)):
             if size == UNSET:
                 continue
-            rule, unit = ("A1", FRACTAL) if axis < 2 else ("A2", 8 * SECTOR // self._bits())
+            rule, unit = ("A1", FRACTAL) if axis < 2 else ("A2", c0(self._a.dtype))
             if size % unit:
                 raise ValueError(
                     f"rule {rule}: base{AXES[axis]} is {size}, but must be a multiple of {unit}"
@@ -163,7 +168,7 @@ class MatmulApiTilingBase:
 
         The record has no field for the last three flags, so they change nothing.
         """
-        self._options["double_buffer"] = (a, b, c)
+        self._double_buffer = (a, b, c)
 
     def set_buffer_space(
         self,
@@ -200,34 +205,48 @@ class MatmulApiTilingBase:
         """Plan under the settings so far. The builder can be changed and asked again."""
         self._last = None
         self._require_positions()
-        tiling = dataclasses.replace(self._plan(), **self._batch_fields)
-        self._require_batch(tiling)
+        options = self.options()
+        m, n, k = options.pop("shape")
+        tiling = plan(m, n, k, **options, **self._choices())
+        tiling = dataclasses.replace(tiling, **self._fields_set_by_hand())
+        require_batch(tiling, describe(**options), self._normal_batch)
         self._last = tiling
         return tiling
 
-    def _plan(self, cores: int = 1, **more: Any) -> CubeTiling:
+    def options(self) -> dict[str, Any]:
+        """The problem as `check`, `estimate` and `save` take it: `estimate(t, **b.options())`."""
         a, b, c = self._a, self._b, self._c
-        options = self._options | more
-        options["hf32"] = options.get("hf32") and a.dtype == np.float32
-        for index, axis in enumerate("mnk"):
-            options[f"base_{axis}"] = choice(self._fixed[index], *self._split_range[index::3])
-        m, n, k = self._extents()
-        return plan(
-            *(m, n, k, a.dtype, self._platform, cores),
-            org_shape=self._org_shape,
-            b_dtype=b.dtype,
-            out_dtype=c.dtype,
-            bias_dtype=self._bias_type.dtype if options["bias"] else None,
-            transpose_a=a.transposed,
-            transpose_b=b.transposed,
-            a_format=a.format,
-            b_format=b.format,
-            out_format=c.format,
-            a_in_l1=a.pos in _IN_L1,
-            b_in_l1=b.pos in _IN_L1,
-            out_in_ub=c.pos in _IN_UB,
-            **options,
-        )
+        return {
+            "shape": self._extents(),
+            "platform": self._platform,
+            "cores": 1,
+            "dtype": a.dtype,
+            "b_dtype": b.dtype,
+            "out_dtype": c.dtype,
+            "bias": self._bias,
+            "bias_dtype": self._bias_type.dtype if self._bias else None,
+            "per_column_scale": self._per_column_scale,
+            "hf32": self._hf32 and a.dtype == np.float32,
+            "transpose_a": a.transposed,
+            "transpose_b": b.transposed,
+            "a_format": a.format,
+            "b_format": b.format,
+            "out_format": c.format,
+            "a_in_l1": a.pos in _IN_L1,
+            "b_in_l1": b.pos in _IN_L1,
+            "out_in_ub": c.pos in _IN_UB,
+        }
+
+    def _choices(self) -> dict[str, Any]:
+        """The arguments that belong to `plan` alone."""
+        return choices("base", self._fixed, self._split_range) | {
+            "org_shape": self._org_shape,
+            "iterate_order": self._iterate_order,
+            "double_buffer": self._double_buffer,
+        }
+
+    def _fields_set_by_hand(self) -> dict[str, int]:
+        return self._batch_fields
 
     def _extents(self) -> tuple[int, ...]:
         if self._org_shape is None:
@@ -235,11 +254,7 @@ class MatmulApiTilingBase:
                 raise ValueError("the shape is not set: call set_shape or set_org_shape")
             return self._shape
         m, n, ka, kb = self._org_shape
-        original = (m, n, min(ka, kb))
-        return tuple(o if s == UNSET else s for s, o in zip(self._shape, original, strict=True))
-
-    def _bits(self) -> int:
-        return bit_width(self._a.dtype)
+        return or_else(self._shape, (m, n, min(ka, kb)))
 
     def _base(self, axis: int) -> int:
         if self._fixed[axis] != UNSET or self._last is None:
@@ -259,7 +274,7 @@ class MatmulApiTilingBase:
             ("B", self._b, anywhere),
             ("C", self._c, [*outside_l1, TPosition.TSCM]),
         ]
-        if self._options["bias"]:
+        if self._bias:
             old_chip = self._platform.family in ("910", "310P")
             places.append(("the bias", self._bias_type, outside_l1 if old_chip else anywhere))
             if self._bias_type.format != CubeFormat.ND:
@@ -271,38 +286,29 @@ class MatmulApiTilingBase:
                     f"it can be at {', '.join(pos.name for pos in allowed)}"
                 )
 
-    def _require_batch(self, t: CubeTiling) -> None:
-        for field, value in self._batch_fields.items():
-            integer(C_NAMES[field], value, low=0)
-        if not any(self._batch_fields.values()):
-            return
-        result = self._c.dtype
-        if self._bits() == 4 or result.itemsize == 1 or (self._bits() == 8 and result.itemsize < 4):
-            raise UnsupportedError(
-                f"batches take neither int4 nor a quantized result; got {self._a.dtype} to {result}"
-            )
-        a, b = t.a_layout_info_g, t.b_layout_info_g
-        if self._normal_batch:
-            a, b = t.a_layout_info_b, t.b_layout_info_b
-        if a and b and a % b and b % a:
-            raise ValueError(f"A's {a} matrices and B's {b} cannot broadcast: neither divides")
-        m, n, k = t.single_core_m, t.single_core_n, t.single_core_k
-        needed = t.batch_num * (m * k + n * k + t.is_bias * n) * self._bits() // 8
-        if needed > self._platform.usable_l1_size and not self._normal_batch:
-            detail = f"the operands of BatchNum {t.batch_num} products of {m} x {n} x {k}"
-            raise BufferOverflowError("L1", needed, self._platform.usable_l1_size, detail)
-
 
 def int32s(**values: int) -> tuple[int, ...]:
-    return tuple(integer(name, value, -INT32_MAX - 1) for name, value in values.items())
+    return tuple(integer(name, value, INT32_MIN) for name, value in values.items())
 
 
-def choice(fixed: int, high: int, low: int, multiple: int = UNSET) -> int | Bounds:
-    """One axis's settings as `plan` takes them."""
-    if fixed != UNSET:
-        return fixed
-    given = {"low": low, "high": high, "multiple": multiple}
-    return Bounds(**{name: value for name, value in given.items() if value != UNSET})
+def or_else(sizes: Sequence[int], defaults: Sequence[int]) -> tuple[int, ...]:
+    return tuple(d if size == UNSET else size for size, d in zip(sizes, defaults, strict=True))
+
+
+def choices(
+    kind: str, fixed: Sequence[int], ranges: Sequence[int], multiples: Sequence[int] = (UNSET,) * 3
+) -> dict[str, Any]:
+    """`plan`'s sizes of one kind, "base" or "single". `ranges` is three maxima, then minima."""
+    sizes: dict[str, Any] = {}
+    for index, axis in enumerate("mnk"):
+        name = f"{kind}_{axis}"
+        limits = {"high": ranges[index], "low": ranges[3 + index], "multiple": multiples[index]}
+        limits = {limit: value for limit, value in limits.items() if value != UNSET}
+        try:
+            sizes[name] = Bounds(**limits) if fixed[index] == UNSET else fixed[index]
+        except ValueError as error:
+            raise ValueError(f"the range of {name}: {error}") from None
+    return sizes
 
 
 def _member(enum: type[_Enum], value: Any) -> _Enum:
@@ -318,5 +324,5 @@ def _matrix(pos: Any, format: Any, data_type: Any, transposed: bool = False) -> 
         _member(TPosition, pos),
         _member(CubeFormat, format),
         _member(DataType, data_type),
-        bool(transposed),
+        flag("is_trans", transposed),
     )

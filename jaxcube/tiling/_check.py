@@ -3,9 +3,10 @@
 from typing import Any
 
 from jaxcube.tiling._buffers import BufferUse, buffers, derive
+from jaxcube.tiling._options import DEFAULT_CHIP, describe
 from jaxcube.tiling._platform import PlatformInfo
-from jaxcube.tiling._problem import DEFAULT_CHIP, Problem, describe
-from jaxcube.tiling._record import CubeTiling
+from jaxcube.tiling._problem import Problem
+from jaxcube.tiling._record import CubeTiling, as_record
 from jaxcube.tiling._rules import Violation, out_of_range, refuse, violations
 
 
@@ -22,7 +23,7 @@ def check(
     if isBias is 1, it may split K, and the caller loops over the shares if it uses one core.
     With `caller_loops=False`, even a single core's share must cover the result.
     """
-    return violations(_record(tiling), describe(dtype, platform, **options))
+    return violations(as_record(tiling), describe(dtype, platform, **options))
 
 
 def require_legal(
@@ -42,10 +43,7 @@ def buffer_use(
     **options: Any,
 ) -> dict[str, BufferUse]:
     """Bytes needed and available in L1, L0A, L0B and L0C, and in BT and UB where they are used."""
-    use = buffers(tiling, well_formed(tiling, dtype, platform, options))
-    return {
-        buffer: BufferUse(int(needed), available) for buffer, (needed, available) in use.items()
-    }
+    return buffers(tiling, well_formed(tiling, dtype, platform, options))
 
 
 def with_derived_sizes(
@@ -60,14 +58,5 @@ def with_derived_sizes(
 
 def well_formed(tiling: CubeTiling, dtype: Any, platform: Any, options: dict[str, Any]) -> Problem:
     """The problem, provided that the record's fields are fit to compute with, legal or not."""
-    refuse(list(out_of_range(_record(tiling))), "the tiling is malformed")
+    refuse(list(out_of_range(as_record(tiling))), "the tiling is malformed")
     return describe(dtype, platform, **options)
-
-
-def _record(tiling: Any) -> CubeTiling:
-    if not isinstance(tiling, CubeTiling):
-        raise TypeError(
-            f"tiling must be a CubeTiling, got {type(tiling).__name__}; "
-            "CubeTiling.from_bytes and CubeTiling.from_dict make one"
-        )
-    return tiling

@@ -1,9 +1,10 @@
-"""The figures of each chip.
+"""The name and the figures of each chip.
 
 Sizes, counts and clocks are those of the `platform_config/*.ini` files of CANN 8.1.RC1. The cube
 rates, and the L1 to L0 rates of the 910B family, are from the Ascend C documentation.
 """
 
+import re
 from typing import Any
 
 KIB, MIB = 2**10, 2**20
@@ -76,3 +77,32 @@ TYPICAL_CHIP = {
     "910B": "Ascend910B2",
     "950": "Ascend950",
 }
+
+
+def _spelling(name: str) -> str:
+    return re.sub(r"[\s_-]", "", name.lower()).removeprefix("ascend")
+
+
+_SPELLINGS = {_spelling(name): name for name in CHIPS} | {"91095": "Ascend950"}
+# How the names of each family start. The first that matches counts.
+_PREFIXES = {"91095": "950", "91093": "910B"} | {
+    family.lower(): family for family in ("950", "910B", "910", "310P", "310B")
+}
+
+
+def find_chip(name: str) -> str | None:
+    """The key of CHIPS that `name` spells, in any case, with or without "Ascend"."""
+    return _SPELLINGS.get(_spelling(name))
+
+
+def chips_starting_with(name: str) -> list[str]:
+    start = _spelling(name)
+    return [chip for chip in CHIPS if start and _spelling(chip).startswith(start)]
+
+
+def family_of(name: str) -> str | None:
+    """The family of a chip's name, or of a short name, in which plain "910B" is the family."""
+    if chip := find_chip(name):
+        return CHIPS[chip]["family"]
+    spelling = _spelling(name)
+    return next((family for text, family in _PREFIXES.items() if spelling.startswith(text)), None)

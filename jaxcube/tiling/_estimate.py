@@ -2,19 +2,23 @@
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from jaxcube.tiling._check import well_formed
-from jaxcube.tiling._cost import ROW_OVERHEAD, Cost, Work, cost, work
+from jaxcube.tiling._cost import ROW_OVERHEAD, Cost, Work, cost, l0_is_double, largest_share, work
+from jaxcube.tiling._options import DEFAULT_CHIP
 from jaxcube.tiling._platform import PlatformInfo
-from jaxcube.tiling._problem import DEFAULT_CHIP, Problem
+from jaxcube.tiling._problem import Problem
 from jaxcube.tiling._record import CubeTiling
 from jaxcube.tiling._rules import core_grid
 
 _WORTH_SAYING = 0.1  # of the time
+_SHORT_ROW = 256  # bytes
+_BUSY_CUBE = 0.8  # the useful part of its time
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,13 +76,12 @@ def estimate(
 def _bytes_of_all_cores(t: CubeTiling, problem: Problem) -> dict[str, int]:
     """Along each axis all shares are alike but the last, so there are eight kinds of share."""
     extents, shares = problem.extents(t), (t.single_core_m, t.single_core_n, t.single_core_k)
-    axes = [
+    axes = [  # of pairs: a size, and how many shares have it
         ((share, count - 1), (extent - share * (count - 1), 1))
         for extent, share, count in zip(extents, shares, core_grid(t, extents), strict=True)
     ]
     kinds = np.array(list(itertools.product(*axes)))
-    m, n, k = kinds[..., 0].T
-    w = work(t, problem, m, n, k, splits_k=False)
+    w = work(t, problem, tuple(kinds[..., 0].T))
     levels = {
         "gm_to_l1": w.a.size + w.b.size + w.column_bytes,
         "l1_to_l0a": w.l0a_bytes,
@@ -91,10 +94,10 @@ def _bytes_of_all_cores(t: CubeTiling, problem: Problem) -> dict[str, int]:
 
 def _losses(t: CubeTiling, problem: Problem, c: Cost) -> Iterator[tuple[float, str]]:
     """Each way in which the busiest core loses time, with a rough count of the cycles lost."""
-    m, n, k = problem.extents(t)
-    share = min(m, t.single_core_m) * min(n, t.single_core_n) * min(k, t.single_core_k)
+    extents = problem.extents(t)
+    share = math.prod(map(float, largest_share(t, extents)))
     cubes = min(problem.cores, problem.platform.cube_cores)
-    excess = c.turns * share * cubes / (m * n * k)
+    excess = c.turns * share * cubes / math.prod(extents)
     yield (
         c.core * (1 - 1 / excess),
         f"the busiest core has {excess:.2f} times an even share of the work of {cubes} cores",
@@ -103,7 +106,7 @@ def _losses(t: CubeTiling, problem: Problem, c: Cost) -> Iterator[tuple[float, s
         yield c.turns * lost, text
 
 
-def _share_losses(t: CubeTiling, p: Problem, w: Work, share: int) -> Iterator[tuple[float, str]]:
+def _share_losses(t: CubeTiling, p: Problem, w: Work, share: float) -> Iterator[tuple[float, str]]:
     load_bound = w.load > max(w.cube, w.l0_load)
     for name, load in (("A", w.a), ("B", w.b)):
         if not load.transfers:
@@ -115,18 +118,18 @@ def _share_losses(t: CubeTiling, p: Problem, w: Work, share: int) -> Iterator[tu
             f"each core reads its share of {name} {load.passes:.0f} times",
         )
         yield (
-            cycles * ROW_OVERHEAD / (row + ROW_OVERHEAD) * (row < 256),
+            cycles * ROW_OVERHEAD / (row + ROW_OVERHEAD) * (row < _SHORT_ROW),
             f"{name} is read in rows of only {row:.0f} bytes",
         )
     block = f"{t.base_m} x {t.base_n} x {t.base_k}"
-    if t.db_l0a == 1 or t.db_l0b == 1:
+    if not l0_is_double(t):
         yield min(w.cube, w.l0_load), "L0A and L0B are not both doubled, so the cube waits for them"
     elif not load_bound:
         yield w.l0_load - w.cube, f"a block of {block} takes longer to load than to multiply"
     if not load_bound:
         useful = share / p.cube_rate
         yield (
-            (w.cube - useful) * (useful < 0.8 * w.cube),
+            (w.cube - useful) * (useful < _BUSY_CUBE * w.cube),
             f"padding and start-up take {1 - useful / w.cube:.0%} of the cube's time",
         )
     if t.db_l0c == 1 and w.out_blocks > 1:

@@ -2,113 +2,130 @@
 
 Either both operands stream through it along K, or one is held across all of K, so that it is read
 only once, and the other gets the room that is left.
+
+Recipes are columns and candidates are rows, so the arithmetic broadcasts to [recipe, candidate].
 """
 
 import itertools
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
 
-from jaxcube.core.integers import ceil_div
-from jaxcube.tiling._buffers import column_bytes, l1_block_bytes
+from jaxcube.core.integers import Ints, ceil_div
+from jaxcube.tiling._buffers import l1_block_bytes, l1_room
+from jaxcube.tiling._problem import Operand
 from jaxcube.tiling._request import Request
-from jaxcube.tiling._table import Table, cross, evenly
+from jaxcube.tiling._table import Table, evenly, shares_within
 
 
 class Recipes(NamedTuple):
     """A "divisor" takes that fraction of the largest tile: smaller tiles start the cube sooner."""
 
-    streamed: list[tuple[int, ...]]  # the lengths of A's and B's tiles as a ratio, and a divisor
-    held: list[tuple[int, ...]]  # buffers and divisor of the held operand, divisor of the other
+    streamed: np.ndarray  # the lengths of A's and B's tiles as a ratio, and a divisor
+    held: np.ndarray  # buffers and divisor of the held operand, divisor of the other
 
 
-_ONE_STRIP = 2**30
-FEW_RECIPES = Recipes([(1, 1, 1), (1, 1, 2)], [(2, _ONE_STRIP, 1), (1, 1, 2)])
-MANY_RECIPES = Recipes(
-    [(*r, d) for r in ((1, 1), (2, 1), (1, 2), (4, 1), (1, 4)) for d in (1, 2, 3, 5)],
-    list(itertools.product((2, 1), (1, 2, 4, _ONE_STRIP), (1, 2, 4, 8))),
+def _recipes(*kinds: Iterable[tuple[int, ...]]) -> Recipes:
+    return Recipes(*(np.array(list(kind)).T[:, :, None] for kind in kinds))
+
+
+_ONE_STRIP = 2**30  # a divisor that leaves one row of blocks
+_RATIOS = ((1, 1), (2, 1), (1, 2), (4, 1), (1, 4))
+FEW_RECIPES = _recipes([(1, 1, 1), (1, 1, 2)], [(2, _ONE_STRIP, 1), (1, 1, 2)])
+MANY_RECIPES = _recipes(
+    [(*ratio, divisor) for ratio in _RATIOS for divisor in (1, 2, 3, 5)],
+    itertools.product((2, 1), (1, 2, 4, _ONE_STRIP), (1, 2, 4, 8)),
 )
-_FIELDS = (("step_m", "step_ka", "depth_a1"), ("step_n", "step_kb", "depth_b1"))
+_FIELDS = ("step_m", "step_ka", "depth_a1", "step_n", "step_kb", "depth_b1", "iterate_order")
 
 
-class _Side(NamedTuple):
-    """One operand in each row of a table."""
+class _Blocks(NamedTuple):
+    """One operand's base blocks in a core's share."""
 
-    block: np.ndarray  # bytes of L1 that a base block takes; at least 1
-    blocks: np.ndarray  # along the free axis
-    double: bool | None
+    size: np.ndarray  # bytes of L1 that one takes; at least 1
+    across: np.ndarray  # how many, along the free axis
+    along_k: np.ndarray
+    copies: int | None  # buffers in L1, where the caller chose
 
 
-def with_l1_tiles(table: Table, request: Request, recipes: Recipes) -> Table:
-    """Each row of `table` with the steps, depths and loop order of each recipe, legal or not."""
-    parts = [_streamed(table, request, recipes.streamed)]
-    parts += [_held(table, request, recipes.held, side) for side in (0, 1)]
-    table = {field: np.concatenate([part[field] for part in parts]) for field in parts[0]}
-    if request.order is not None:
-        table["iterate_order"][:] = request.order
+class _Tile(NamedTuple):
+    step: Ints
+    step_k: Ints
+    depth: Ints
+
+
+def l1_tiles(table: Table, request: Request, recipes: Recipes) -> dict[str, np.ndarray]:
+    """The steps, depths and loop order of each recipe for each candidate, legal or not."""
     problem = request.problem
-    if problem.a.in_l1 or problem.b.in_l1:  # such an operand is there whole
-        sides, k_blocks, _ = _measure(table, request)
-        for fields, side, operand in zip(_FIELDS, sides, (problem.a, problem.b), strict=True):
-            if operand.in_l1:
-                table |= zip(fields, (side.blocks, k_blocks, side.blocks * k_blocks), strict=True)
-    return table
+    m, n, _ = shares_within(table, request.extents)
+    a = _blocks(table, problem.a, table["base_m"], m, request.copies[0])
+    b = _blocks(table, problem.b, table["base_n"], n, request.copies[1])
+    room = l1_room(table["base_n"], problem)
 
-
-def _measure(table: Table, request: Request) -> tuple[list[_Side], np.ndarray, np.ndarray]:
-    """A and B, the blocks along K, and the bytes of L1 that the bias and scales leave."""
-    problem, (m, n, _) = request.problem, request.extents
-    sides = [
-        _Side(
-            np.maximum(l1_block_bytes(operand, table[f"base_{axis}"], table["base_k"]), 1),
-            ceil_div(np.minimum(table[f"single_core_{axis}"], extent), table[f"base_{axis}"]),
-            double,
-        )
-        for operand, axis, extent, double in zip(
-            (problem.a, problem.b), "mn", (m, n), request.double, strict=False
-        )
-    ]
-    room = problem.platform.usable_l1_size - table["base_n"] * column_bytes(problem.bias, problem)
-    return sides, ceil_div(table["single_core_k"], table["base_k"]), room
-
-
-def _copies(side: _Side, preferred: np.ndarray) -> np.ndarray:
-    return preferred if side.double is None else np.full_like(preferred, 1 + side.double)
-
-
-def _streamed(table: Table, request: Request, recipes: list[tuple[int, ...]]) -> Table:
-    table, (*ratios, divisor) = cross(table, recipes)
-    sides, k_blocks, room = _measure(table, request)
-    preferred = 1 + (2 * (sides[0].block + sides[1].block) <= room)
-    copies = [_copies(side, preferred) for side in sides]
-    unit = sum(c * r * side.block for c, r, side in zip(copies, ratios, sides, strict=True))
-    units = ceil_div(k_blocks, np.maximum(*ratios))
-    length = evenly(units, ceil_div(np.minimum(room // unit, units), divisor))
-    for fields, ratio, count in zip(_FIELDS, ratios, copies, strict=True):
-        step_k = np.minimum(length * ratio, k_blocks)
-        table |= zip(fields, (np.ones_like(step_k), step_k, step_k * count), strict=True)
     # The inner loop sweeps its operand again and again, so let that be the one L2 holds better.
-    m, n, _ = request.extents
-    table["iterate_order"] = np.full_like(length, n < m)
-    return table
+    b_is_smaller = request.extents[1] < request.extents[0]
+    layouts = (
+        (*_streamed(a, b, room, recipes.streamed), b_is_smaller),
+        (*_held(a, b, room, recipes.held), 1),
+        (*_held(b, a, room, recipes.held)[::-1], 0),
+    )
+    parts = []
+    for tile_a, tile_b, order in layouts:
+        part = np.empty((len(_FIELDS), *tile_a.depth.shape), np.int64)
+        columns = (
+            *(_whole(a) if problem.a.in_l1 else tile_a),
+            *(_whole(b) if problem.b.in_l1 else tile_b),
+            order if request.order is None else request.order,
+        )
+        for index, column in enumerate(columns):
+            part[index] = column
+        parts.append(part)
+    return dict(zip(_FIELDS, np.concatenate(parts, axis=1), strict=True))
 
 
-def _held(table: Table, request: Request, recipes: list[tuple[int, ...]], which: int) -> Table:
-    table, (preferred, divisor, other_divisor) = cross(table, recipes)
-    sides, k_blocks, room = _measure(table, request)
-    held, other = sides[which], sides[1 - which]
+def _blocks(table: Table, operand: Operand, base: Ints, share: Ints, copies: int | None) -> _Blocks:
+    size = np.maximum(l1_block_bytes(operand, base, table["base_k"]), 1)
+    along_k = ceil_div(table["single_core_k"], table["base_k"])
+    return _Blocks(size, ceil_div(share, base), along_k, copies)
 
-    copies = _copies(held, preferred)
-    strip = copies * k_blocks * held.block
-    strips = np.minimum((room - 2 * other.block) // strip, held.blocks)
-    step = evenly(held.blocks, ceil_div(strips, divisor))
-    table |= zip(_FIELDS[which], (step, k_blocks, step * k_blocks * copies), strict=True)
+
+def _tile(step: Ints, step_k: Ints, copies: Ints) -> _Tile:
+    return _Tile(step, step_k, step * step_k * copies)
+
+
+def _whole(blocks: _Blocks) -> _Tile:
+    """The tile of an operand that its owner keeps in L1."""
+    return _tile(blocks.across, blocks.along_k, 1)
+
+
+def _streamed(a: _Blocks, b: _Blocks, room: Ints, recipes: np.ndarray) -> tuple[_Tile, _Tile]:
+    ratio_a, ratio_b, divisor = recipes
+    fitting = 1 + (2 * (a.size + b.size) <= room)
+    copies_a, copies_b = a.copies or fitting, b.copies or fitting
+    # A unit is `ratio_a` blocks of A and `ratio_b` of B. The tiles are `length` units.
+    unit = copies_a * ratio_a * a.size + copies_b * ratio_b * b.size
+    units = ceil_div(a.along_k, np.maximum(ratio_a, ratio_b))
+    length = evenly(units, ceil_div(np.minimum(room // unit, units), divisor))
+    return (
+        _tile(1, np.minimum(length * ratio_a, a.along_k), copies_a),
+        _tile(1, np.minimum(length * ratio_b, b.along_k), copies_b),
+    )
+
+
+def _held(held: _Blocks, other: _Blocks, room: Ints, recipes: np.ndarray) -> tuple[_Tile, _Tile]:
+    preferred, divisor, other_divisor = recipes
+    copies = held.copies or preferred
+    strip = copies * held.along_k * held.size  # one block wide, and all of K
+    strips = np.minimum((room - 2 * other.size) // strip, held.across)
+    step = evenly(held.across, ceil_div(strips, divisor))
 
     room = room - step * strip
-    copies = _copies(other, 1 + (2 * other.block <= room))
-    blocks = np.minimum(room // (copies * other.block), other.blocks * k_blocks)
+    other_copies = other.copies or 1 + (2 * other.size <= room)
+    blocks = np.minimum(room // (other_copies * other.size), other.across * other.along_k)
     blocks = ceil_div(blocks, other_divisor)
-    step, step_k = evenly(other.blocks, blocks // k_blocks), evenly(k_blocks, blocks)
-    table |= zip(_FIELDS[1 - which], (step, step_k, step * step_k * copies), strict=True)
-    table["iterate_order"] = np.full_like(step, 1 - which)
-    return table
+    other_step = evenly(other.across, blocks // other.along_k)
+    return (
+        _tile(step, held.along_k, copies),
+        _tile(other_step, evenly(other.along_k, blocks), other_copies),
+    )

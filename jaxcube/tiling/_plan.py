@@ -1,17 +1,18 @@
 """Choose a tiling."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Any
 
 from jaxcube.core.integers import ceil_div, integer
 from jaxcube.tiling._buffers import derive
+from jaxcube.tiling._options import DEFAULT_CHIP, describe, flag, sizes
 from jaxcube.tiling._platform import PlatformInfo
-from jaxcube.tiling._problem import DEFAULT_CHIP, describe, sizes
 from jaxcube.tiling._record import CubeTiling
-from jaxcube.tiling._request import Request, Size, base_bounds, share_bounds
-from jaxcube.tiling._rules import refuse, violations
-from jaxcube.tiling._search import given_fields, search
+from jaxcube.tiling._request import Request, Size, base_bounds, buffer_copies, share_bounds
+from jaxcube.tiling._rules import overflows, refuse, violations
+from jaxcube.tiling._search import search
 
 
 def plan(
@@ -70,13 +71,15 @@ def plan(
       ValueError: naming the rule, if no legal tiling meets the request. It is a
         BufferOverflowError if a buffer is too small, an UnsupportedError if the chip lacks a dtype.
     """
+    if "shape" in options:
+        raise TypeError("plan's shape is m, n and k; the stored sizes are `org_shape`")
     extents = sizes("the shape", (m, n, k), ("m", "n", "k"))
     problem = describe(
         dtype,
         platform,
         cores=cores,
-        split_k=split_k or False,
-        caller_loops=caller_loops or False,
+        split_k=flag("split_k", split_k),
+        caller_loops=flag("caller_loops", caller_loops),
         shape=extents,
         **options,
     )
@@ -85,33 +88,28 @@ def plan(
     request = Request(
         problem,
         extents,
-        sizes("org_shape", stored, ("M", "N", "Ka", "Kb")),
-        share_bounds(problem, extents, (single_m, single_n, single_k), bases),
-        bases,
-        None if iterate_order is None else integer("iterate_order", iterate_order, 0, 1),
-        _double_buffers(double_buffer),
+        stored=sizes("org_shape", stored, ("M", "N", "Ka", "Kb")),
+        shares=share_bounds(problem, extents, (single_m, single_n, single_k), bases),
+        bases=bases,
+        order=None if iterate_order is None else integer("iterate_order", iterate_order, 0, 1),
+        copies=buffer_copies(double_buffer),
     )
-    tiling = CubeTiling(**given_fields(request), **(search(request) or _humblest(request)))
+    tiling = _humblest(request)
+    # If the least block overflows L0, all do. This also keeps the search's products within int64.
+    hopeless = any(v.buffer in ("L0A", "L0B", "L0C") for v in overflows(tiling, problem))
+    if not hopeless and (found := search(request)):
+        tiling = dataclasses.replace(tiling, **found)
     refuse(violations(tiling, problem), "no legal tiling meets the request")
     return derive(tiling, problem)
 
 
-def _double_buffers(asked: Any) -> tuple[bool | None, ...]:
-    flags = tuple(asked) if isinstance(asked, Sequence) else (asked,) * 3
-    if len(flags) != 3 or any(flag not in (True, False, None) for flag in flags):
-        raise ValueError(
-            f"double_buffer must be True, False or None, or one each for A, B and C; got {asked!r}"
-        )
-    return tuple(None if flag is None else bool(flag) for flag in flags)
-
-
-def _humblest(request: Request) -> dict[str, int]:
+def _humblest(request: Request) -> CubeTiling:
     """The tiling that asks least of the chip: what it still breaks is why there is no plan."""
-    shares = [int(b.clip(x)) for b, x in zip(request.shares, request.extents, strict=True)]
+    shares = request.widest_shares
     used = min(math.prod(map(ceil_div, request.extents, shares)), request.problem.cores)
-    a, b, c = (2 if double else 1 for double in request.double)
+    a, b, c = (copies or 1 for copies in request.copies)
     fields = {"used_core_num": used, "depth_a1": a, "depth_b1": b}
     fields |= {"db_l0a": a, "db_l0b": b, "db_l0c": c, "iterate_order": request.order or 0}
     for axis, share, base in zip("mnk", shares, request.bases, strict=True):
         fields |= {f"single_core_{axis}": share, f"base_{axis}": base.low}
-    return fields
+    return CubeTiling(**request.given_fields, **fields)

@@ -1,17 +1,25 @@
 """A chip as the tiling functions see it: by name, from the vendor's .ini file, or by hand."""
 
-import configparser
 import dataclasses
+import functools
 import os
-import re
-from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 
 from jaxcube.core.dtypes import parse_dtype
 from jaxcube.core.integers import INT32_MAX, integer
-from jaxcube.tiling._chips import CHIPS, CUBE_RATES, HF32_MANTISSA_BITS, TYPICAL_CHIP
+from jaxcube.tiling._chips import (
+    CHIPS,
+    CUBE_RATES,
+    HF32_MANTISSA_BITS,
+    TYPICAL_CHIP,
+    chips_starting_with,
+    family_of,
+    find_chip,
+)
+from jaxcube.tiling._disk import reading
+from jaxcube.tiling._ini import platform_fields
 
 _LIKE_THE_CHIP: Any = None
 _MOST_CORES = 1024
@@ -54,17 +62,17 @@ class PlatformInfo:
 
     def __post_init__(self) -> None:
         name = getattr(self.soc_version, "name", self.soc_version)  # a SocVersion is welcome
-        if not isinstance(name, str) or not name.strip():
+        if not isinstance(name, str) or not name.strip() or not name.isprintable():
             raise TypeError(f"soc_version must be a name such as 'Ascend910B2', got {name!r}")
-        family = self.family or _family_of(name) or "910B"
+        family = str(self.family or family_of(name) or "910B")
         if family not in TYPICAL_CHIP:
             raise ValueError(f"family must be one of {', '.join(TYPICAL_CHIP)}; got {family!r}")
-        chip = CHIPS[_SPELLINGS.get(_spelling(name), TYPICAL_CHIP[family])]
+        chip = CHIPS[find_chip(name) or TYPICAL_CHIP[family]]
         object.__setattr__(self, "soc_version", name)
         object.__setattr__(self, "family", family)
         for field in sorted(chip.keys() - {"family"}):
             value = getattr(self, field)
-            if value is None and hasattr(PlatformInfo, field):  # one with a default
+            if value is _LIKE_THE_CHIP and hasattr(PlatformInfo, field):  # one with a default
                 value = chip[field]
             low = 0 if field in _MAY_BE_ZERO else 1
             high = _MOST_CORES if field.endswith("cores") else INT32_MAX
@@ -75,29 +83,18 @@ class PlatformInfo:
         """The chips that `named` knows."""
         return tuple(CHIPS)
 
-    @classmethod
-    def named(cls, name: str) -> Self:
+    @staticmethod
+    def named(name: str) -> "PlatformInfo":
         """The chip called `name`, in any case, with or without "Ascend": "910B2", "ascend950"."""
         if not isinstance(name, str):
             raise TypeError(f"a chip's name must be a string such as '910B2', got {name!r}")
-        spelling = _spelling(name)
-        if spelling in _SPELLINGS:
-            return cls(_SPELLINGS[spelling], **CHIPS[_SPELLINGS[spelling]])
-        if alike := [chip for chip in CHIPS if spelling and _spelling(chip).startswith(spelling)]:
-            raise ValueError(f"the chip name {name!r} is ambiguous: say {_listed(alike)}")
-        raise ValueError(f"unknown chip {name!r}: say {_listed(list(CHIPS))}")
+        return _named(name)
 
     @classmethod
     def from_ini(cls, path: str | os.PathLike[str]) -> Self:
         """Read one of the `platform_config/*.ini` files that CANN installs."""
-        ini = configparser.ConfigParser(
-            interpolation=None, strict=False, allow_no_value=True, inline_comment_prefixes="#;"
-        )
-        try:
-            ini.read_string(Path(path).read_text(encoding="utf-8-sig"), source=str(path))
-            return cls(**_read_fields(ini))
-        except (configparser.Error, ValueError) as error:
-            raise ValueError(f"{path}: {' '.join(str(error).split())}") from None
+        with reading(path) as raw:
+            return cls(**platform_fields(raw))
 
     @property
     def usable_l1_size(self) -> int:
@@ -126,69 +123,11 @@ def as_platform(platform: PlatformInfo | str) -> PlatformInfo:
     raise TypeError(f"platform must be a PlatformInfo or a chip's name, got {platform!r}")
 
 
-def _spelling(name: str) -> str:
-    return re.sub(r"[\s_-]", "", name.lower()).removeprefix("ascend")
-
-
-_SPELLINGS = {_spelling(name): name for name in CHIPS} | {"91095": "Ascend950"}
-
-
-def _listed(chips: list[str]) -> str:
-    return "one of " + ", ".join(chip.removeprefix("Ascend") for chip in chips)
-
-
-def _family_of(name: str) -> str | None:
-    """The family of a chip's name, or of a short name, in which plain "910B" is the family."""
-    spelling = _spelling(name)
-    if spelling in _SPELLINGS:
-        return CHIPS[_SPELLINGS[spelling]]["family"]
-    prefixes = {"91095": "950", "91093": "910B"} | {
-        family.lower(): family for family in ("950", "910B", "910", "310P", "310B")
-    }
-    return next((family for text, family in prefixes.items() if spelling.startswith(text)), None)
-
-
-def _read_fields(ini: configparser.ConfigParser) -> dict[str, Any]:
-    def text(section: str, key: str, required: bool = True) -> str:
-        value = ini.get(section, key, fallback="") or ""
-        if required and not value:
-            raise ValueError(f"the key {key} is missing from the section [{section}]")
-        return value
-
-    def number(section: str, key: str, required: bool = True) -> int | None:
-        value = text(section, key, required)
-        if value and not value.isdecimal():
-            raise ValueError(f"{key} in [{section}] must be a whole number, got {value!r}")
-        return int(value) if value else None
-
-    name = text("version", "SoC_version")
-    # The short name settles the family: the full name "Ascend910B" is a first-generation chip.
-    short_name = text("version", "Short_SoC_version", required=_spelling(name) not in _SPELLINGS)
-    family = _family_of(short_name or name)
-    if family is None:
-        raise ValueError(f"Short_SoC_version {short_name!r} is not in {', '.join(TYPICAL_CHIP)}")
-    core_types = text("SoCInfo", "core_type_list", required=False).replace(" ", "")
-    split = core_types == "CubeCore,VectorCore"
-    # The 910B files give twice the L1 to L0 rates that the documentation and timings show.
-    trusted_rates = ("l2_read_rate", "l2_write_rate", "ddr_rate") + (
-        () if family == "910B" else ("l1_to_l0_a_rate", "l1_to_l0_b_rate")
-    )
-    return {
-        "soc_version": name,
-        "family": family,
-        "cube_cores": number("SoCInfo", "cube_core_cnt" if split else "ai_core_cnt"),
-        "vector_cores": number("SoCInfo", "vector_core_cnt" if split else "ai_core_cnt"),
-        "l2_size": number("SoCInfo", "l2_size", required=False),
-        "clock_mhz": number("AICoreSpec", "cube_freq", required=False),
-        "bt_size": number("AICoreSpec", "bt_size", required=False),
-        "fixpipe_size": number("AICoreSpec", "fb0_size", required=False),
-        "reserved_size": CHIPS[TYPICAL_CHIP[family]]["reserved_size"],
-        **{
-            key.replace("l0_", "l0"): number("AICoreSpec", key)
-            for key in ("l1_size", "l0_a_size", "l0_b_size", "l0_c_size", "ub_size")
-        },
-        **{
-            key.replace("l0_", "l0"): number("AICoreMemoryRates", key, required=False)
-            for key in trusted_rates
-        },
-    }
+@functools.cache
+def _named(name: str) -> PlatformInfo:
+    if chip := find_chip(name):
+        return PlatformInfo(chip, **CHIPS[chip])
+    alike = chips_starting_with(name)
+    fault = f"the chip name {name!r} is ambiguous" if alike else f"unknown chip {name!r}"
+    choices = ", ".join(chip.removeprefix("Ascend") for chip in alike or CHIPS)
+    raise ValueError(f"{fault}: say one of {choices}")

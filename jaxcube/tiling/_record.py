@@ -1,13 +1,15 @@
 """The record that a host tiler hands to a matmul kernel: Ascend C's TCubeTiling."""
 
 import dataclasses
+import operator
 import struct
 from collections.abc import Mapping
-from typing import Self
+from typing import Any, Self
 
 from jaxcube.core.integers import INT32_MAX, integer
 
 _LAYOUT = struct.Struct("<50i")
+INT32_MIN = -INT32_MAX - 1
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -76,34 +78,52 @@ class CubeTiling:
     mx_type_para: int = 0
 
     def __post_init__(self) -> None:
-        for field in C_NAMES:
-            object.__setattr__(self, field, integer(field, getattr(self, field), -INT32_MAX - 1))
+        for field, value in vars(self).items():
+            if type(value) is not int or not INT32_MIN <= value <= INT32_MAX:
+                object.__setattr__(self, field, integer(field, value, INT32_MIN))
 
     def to_bytes(self) -> bytes:
         """The 200 bytes that a kernel reads."""
-        return _LAYOUT.pack(*(getattr(self, field) for field in C_NAMES))
+        return _LAYOUT.pack(*_values(self))
 
     @classmethod
     def from_bytes(cls, raw: bytes) -> Self:
+        """The inverse of `to_bytes`."""
         if (size := memoryview(raw).nbytes) != _LAYOUT.size:
             raise ValueError(f"a tiling is {_LAYOUT.size} bytes (50 int32 values), got {size}")
-        return cls(**dict(zip(C_NAMES, _LAYOUT.unpack(raw), strict=True)))
+        tiling = object.__new__(cls)  # these are int32 already, so skip the slow constructor
+        vars(tiling).update(zip(C_NAMES, _LAYOUT.unpack(raw), strict=True))
+        return tiling
 
     def to_dict(self) -> dict[str, int]:
         """Every field under its name in the C struct, such as "singleCoreM"."""
-        return {name: getattr(self, field) for field, name in C_NAMES.items()}
+        return dict(zip(C_NAMES.values(), _values(self), strict=True))
 
     @classmethod
     def from_dict(cls, values: Mapping[str, int]) -> Self:
         """The inverse of `to_dict`. Snake-case keys serve too; absent fields take their default."""
-        if unknown := [key for key in values if _letters(key) not in _FIELD_OF]:
-            raise ValueError(f"a tiling has no field {unknown[0]!r}; it has {_ALL_NAMES}")
-        fields = {_FIELD_OF[_letters(key)]: value for key, value in values.items()}
-        if len(fields) < len(values):
-            raise ValueError("a field of the tiling is given twice, in two spellings")
+        if not isinstance(values, Mapping):
+            example = '{"M": 256, "baseM": 128, ...}'
+            raise TypeError(f"expected fields such as {example}, got {type(values).__name__}")
+        fields = {}
+        for key, value in values.items():
+            if (field := _FIELD_OF.get(_letters(key))) is None:
+                raise ValueError(f"a tiling has no field {key!r}; it has {_ALL_NAMES}")
+            if field in fields:
+                raise ValueError(f"{C_NAMES[field]} is given twice, in two spellings")
+            fields[field] = value
         if missing := [C_NAMES[field] for field in _REQUIRED if field not in fields]:
             raise ValueError(f"the tiling lacks {', '.join(missing)}")
         return cls(**fields)
+
+
+def as_record(tiling: Any) -> CubeTiling:
+    if not isinstance(tiling, CubeTiling):
+        raise TypeError(
+            f"tiling must be a CubeTiling, got {type(tiling).__name__}; "
+            "CubeTiling.from_bytes and CubeTiling.from_dict make one"
+        )
+    return tiling
 
 
 def _letters(name: str) -> str:
@@ -123,3 +143,4 @@ _FIELDS = dataclasses.fields(CubeTiling)
 _REQUIRED = [field.name for field in _FIELDS if field.default is dataclasses.MISSING]
 C_NAMES = {field.name: name for field, name in zip(_FIELDS, _ALL_NAMES.split(", "), strict=True)}
 _FIELD_OF = {_letters(field): field for field in C_NAMES}
+_values = operator.attrgetter(*C_NAMES)

@@ -6,12 +6,21 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from jaxcube.core.errors import BufferOverflowError
-from jaxcube.core.integers import Ints, ceil_div
+from jaxcube.core.integers import FRACTAL, Ints, ceil_div
 from jaxcube.tiling._buffers import buffers, column_bytes, l1_block_bytes
-from jaxcube.tiling._problem import FRACTAL, SECTOR, Problem
+from jaxcube.tiling._problem import SECTOR, Problem
 from jaxcube.tiling._record import C_NAMES, CubeTiling
+from jaxcube.tiling._sides import Side, sides
 
-LONGEST_PLAIN_ROW = 65535  # elements; a longer inner axis needs the kernel's intrinsicsCheck
+_LONGEST_PLAIN_ROW = 65535  # elements; a longer inner axis needs the kernel's intrinsicsCheck
+_POSITIVE = (
+    *("used_core_num", "m", "n", "ka", "kb", "single_core_m", "single_core_n", "single_core_k"),
+    *("base_m", "base_n", "base_k", "depth_a1", "depth_b1"),
+    *("step_m", "step_n", "step_ka", "step_kb"),
+)
+_FLAGS = dict.fromkeys(("is_bias", "iterate_order", "share_mode"), (0, 1))
+_FLAGS |= dict.fromkeys(("db_l0a", "db_l0b", "db_l0c"), (1, 2))
+_BUFFER_RULES = {"L0A": "B1", "L0B": "B2", "L0C": "B3", "BT": "B4", "L1": "B5", "UB": "B6"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,63 +40,67 @@ class Violation:
 def violations(t: CubeTiling, problem: Problem) -> list[Violation]:
     if malformed := list(out_of_range(t)):
         return malformed  # the other rules divide by these fields
-    rules = (_overflows, _block_alignment, _format_alignment, _l1_tiles, _core_grid)
+    rules = (_fits_the_product, overflows, _base_block, _operands, _result, _l1_tiles, _core_grid)
     return [violation for rule in rules for violation in rule(t, problem)]
 
 
 def refuse(broken: Sequence[Violation], lead: str) -> None:
     """Raise for the broken rules, if any: a BufferOverflowError if one is an overflow."""
+    if not broken:
+        return
     detail = f"{lead}: " + "; ".join(map(str, broken))
     for violation in broken:
         if violation.buffer:
             raise BufferOverflowError(
                 violation.buffer, violation.needed, violation.available, detail
             )
-    if broken:
-        raise ValueError(detail)
+    raise ValueError(detail)
 
 
 def out_of_range(t: CubeTiling) -> Iterator[Violation]:
-    positive = (
-        *("used_core_num", "m", "n", "ka", "kb", "single_core_m", "single_core_n", "single_core_k"),
-        *("base_m", "base_n", "base_k", "depth_a1", "depth_b1"),
-        *("step_m", "step_n", "step_ka", "step_kb"),
-    )
-    for field in positive:
+    for field in _POSITIVE:
         if (value := getattr(t, field)) < 1:
             rule = "C1" if field == "used_core_num" else "P"
             yield Violation(rule, f"{C_NAMES[field]} is {value}, but must be positive")
-    flags = {"is_bias": 0, "iterate_order": 0, "share_mode": 0}
-    for field, low in (flags | {"db_l0a": 1, "db_l0b": 1, "db_l0c": 1}).items():
-        if (value := getattr(t, field)) not in (low, low + 1):
-            yield Violation("P", f"{C_NAMES[field]} is {value}, but must be {low} or {low + 1}")
+    for field, (off, on) in _FLAGS.items():
+        if (value := getattr(t, field)) not in (off, on):
+            yield Violation("P", f"{C_NAMES[field]} is {value}, but must be {off} or {on}")
 
 
-def _overflows(t: CubeTiling, problem: Problem) -> Iterator[Violation]:
-    a, b = problem.a, problem.b
-    columns = t.base_n * column_bytes(t.is_bias, problem)
-    contents = {
-        "L0A": ("B1", f"dbL0A {t.db_l0a} x baseM {t.base_m} x baseK {t.base_k} of {a.dtype}"),
-        "L0B": ("B2", f"dbL0B {t.db_l0b} x baseN {t.base_n} x baseK {t.base_k} of {b.dtype}"),
-        "L0C": ("B3", f"dbL0C {t.db_l0c} x baseM {t.base_m} x baseN {t.base_n} x 4 bytes"),
-        "BT": ("B4", f"a bias of baseN {t.base_n} x 4 bytes"),
-        "L1": (
-            "B5",
-            f"depthA1 {t.depth_a1} x {l1_block_bytes(a, t.base_m, t.base_k)} + "
-            f"depthB1 {t.depth_b1} x {l1_block_bytes(b, t.base_n, t.base_k)} bytes a padded block"
-            + f" + {columns} of bias and scales"
-            * (columns > 0),
-        ),
-        "UB": ("B6", f"staging blocks of {t.base_m} x {t.base_n} x {t.base_k}"),
-    }
-    use = buffers(t, problem)
-    for buffer, (rule, content) in contents.items():
-        needed, available = map(int, use.get(buffer, (0, 0)))
-        if needed > available:
-            message = f"{content} takes {needed} bytes of {buffer}, which has {available}"
-            yield Violation(rule, message, buffer, needed, available)
+def _fits_the_product(t: CubeTiling, problem: Problem) -> Iterator[Violation]:
     if problem.bias and not t.is_bias:
         yield Violation("P", "isBias is 0, but the product has a bias")
+    m, n, k = problem.extents(t)
+    for field, extent in (("m", m), ("n", n), ("ka", k), ("kb", k)):
+        if (stored := getattr(t, field)) < extent:
+            yield Violation(
+                "S", f"the stored {C_NAMES[field]} is {stored}, less than the product's {extent}"
+            )
+
+
+def overflows(t: CubeTiling, problem: Problem) -> Iterator[Violation]:
+    use = buffers(t, problem)
+    for buffer, rule in _BUFFER_RULES.items():
+        needed, available = use.get(buffer, (0, 0))
+        if needed > available:
+            content = _content(buffer, t, problem)
+            message = f"{content} takes {needed} bytes of {buffer}, which has {available}"
+            yield Violation(rule, message, buffer, needed, available)
+
+
+def _content(buffer: str, t: CubeTiling, problem: Problem) -> str:
+    a, b = problem.a, problem.b
+    columns = t.base_n * column_bytes(t.is_bias, problem)
+    return {
+        "L0A": f"dbL0A {t.db_l0a} x baseM {t.base_m} x baseK {t.base_k} of {a.dtype}",
+        "L0B": f"dbL0B {t.db_l0b} x baseN {t.base_n} x baseK {t.base_k} of {b.dtype}",
+        "L0C": f"dbL0C {t.db_l0c} x baseM {t.base_m} x baseN {t.base_n} x 4 bytes",
+        "BT": f"a bias of baseN {t.base_n} x 4 bytes",
+        "L1": f"depthA1 {t.depth_a1} x {l1_block_bytes(a, t.base_m, t.base_k)} + "
+        f"depthB1 {t.depth_b1} x {l1_block_bytes(b, t.base_n, t.base_k)} bytes a padded block"
+        + (f" + {columns} of bias and scales" if columns else ""),
+        "UB": f"staging blocks of {t.base_m} x {t.base_n} x {t.base_k}",
+    }[buffer]
 
 
 def _multiple(rule: str, name: str, value: int, of: int, why: str = "") -> Iterator[Violation]:
@@ -95,50 +108,54 @@ def _multiple(rule: str, name: str, value: int, of: int, why: str = "") -> Itera
         yield Violation(rule, f"{name} is {value}, but must be a multiple of {of} {why}".strip())
 
 
-def _block_alignment(t: CubeTiling, problem: Problem) -> Iterator[Violation]:
+def _base_block(t: CubeTiling, problem: Problem) -> Iterator[Violation]:
     yield from _multiple("A1", "baseM", t.base_m, FRACTAL)
     yield from _multiple("A1", "baseN", t.base_n, FRACTAL)
-    why = f"for {problem.b.dtype}"
+    why = f"for {problem.b.bits}-bit inputs"
     if problem.k_multiple > problem.b.c0:
         why += " when A is transposed or B is not"
     yield from _multiple("A2", "baseK", t.base_k, problem.k_multiple, why)
 
 
-def _format_alignment(t: CubeTiling, problem: Problem) -> Iterator[Violation]:
-    for name, operand, free, share, k in (
-        ("A", problem.a, ("M", t.m), ("singleCoreM", t.single_core_m), ("Ka", t.ka)),
-        ("B", problem.b, ("N", t.n), ("singleCoreN", t.single_core_n), ("Kb", t.kb)),
-    ):
-        inner = k if operand.k_is_inner else free
+def _operands(t: CubeTiling, problem: Problem) -> Iterator[Violation]:
+    long_rows_work = problem.intrinsics_check or problem.platform.family == "950"
+    for side in sides(t, problem):
+        operand = side.operand
         if operand.format == "NZ":
-            why = f"for {operand.dtype} {name} in the NZ format"
-            yield from _multiple("A4", *free, operand.free_multiple, why)
-            yield from _multiple("A4", *k, operand.k_multiple, why)
-            yield from _multiple("A4", *share, FRACTAL, why)
-            yield from _multiple("A4", "singleCoreK", t.single_core_k, operand.c0, why)
+            yield from _whole_fractals(t, side)
             continue
+        _, (name, row) = operand.as_stored(side.named("stored"), side.named("stored_k"))
         if operand.bits == 4:
-            yield from _multiple("A3", *inner, 2, f"as the inner axis of an int4 {name}")
-        checked = problem.intrinsics_check or problem.platform.family == "950"
-        if inner[1] > LONGEST_PLAIN_ROW and not checked:
+            yield from _multiple("A3", name, row, 2, f"as the inner axis of an int4 {operand.name}")
+        if row > _LONGEST_PLAIN_ROW and not long_rows_work:
             yield Violation(
                 "A3",
-                f"{inner[0]} is {inner[1]}, but the inner axis of {name} can pass "
-                f"{LONGEST_PLAIN_ROW} only with the kernel option intrinsicsCheck",
+                f"{name} is {row}, but the inner axis of {operand.name} can pass "
+                f"{_LONGEST_PLAIN_ROW} only with the kernel option intrinsicsCheck",
             )
     if problem.a.format == "VECTOR" and t.m != 1:
         yield Violation("A3", f"M is {t.m}, but must be 1 for A in the VECTOR format")
 
-    row = SECTOR // problem.out_dtype.itemsize
+
+def _whole_fractals(t: CubeTiling, side: Side) -> Iterator[Violation]:
+    operand = side.operand
+    why = f"for {operand.dtype} {operand.name} in the NZ format"
+    yield from _multiple("A4", *side.named("stored"), operand.free_multiple, why)
+    yield from _multiple("A4", *side.named("stored_k"), operand.k_multiple, why)
+    yield from _multiple("A4", *side.named("share"), FRACTAL, why)
+    yield from _multiple("A4", "singleCoreK", t.single_core_k, operand.c0, why)
+
+
+def _result(t: CubeTiling, problem: Problem) -> Iterator[Violation]:
     family = problem.platform.family
     whole_sectors = family == "310P" or (family == "910" and problem.out_in_ub)
     if problem.out_format == "NZ":
         why = f"for a result of {problem.out_dtype} in the NZ format"
         yield from _multiple("A5", "M", t.m, FRACTAL, why)
-        yield from _multiple("A5", "N", t.n, max(FRACTAL, row), why)
+        yield from _multiple("A5", "N", t.n, max(FRACTAL, problem.out_c0), why)
     elif problem.out_format == "ND" and whole_sectors:
         why = f"for rows of {problem.out_dtype} to end on {SECTOR} bytes, as the {family} needs"
-        yield from _multiple("A5", "N", t.n, row, why)
+        yield from _multiple("A5", "N", t.n, problem.out_c0, why)
 
 
 def k_tiles_nest(t: Any) -> Ints:
@@ -151,19 +168,18 @@ def k_tiles_nest(t: Any) -> Ints:
 def _l1_tiles(t: CubeTiling, problem: Problem) -> Iterator[Violation]:
     k_blocks = ceil_div(t.single_core_k, t.base_k)
     whole_tiles = problem.template == "MDL"
-    for names in (("depth_a1", "step_m", "step_ka"), ("depth_b1", "step_n", "step_kb")):
-        depth, step, step_k = (getattr(t, name) for name in names)
-        depth_name, step_name, step_k_name = (C_NAMES[name] for name in names)
-        if depth not in (step * step_k, 2 * step * step_k):
+    for side in sides(t, problem):
+        depth, step, step_k = (side.named(part)[0] for part in ("depth", "step", "step_k"))
+        if side.depth not in (side.tile, 2 * side.tile):
             yield Violation(
                 "D1",
-                f"{depth_name} is {depth}, but must be once or twice "
-                f"{step_name} {step} x {step_k_name} {step_k} = {step * step_k}",
+                f"{depth} is {side.depth}, but must be once or twice "
+                f"{step} {side.step} x {step_k} {side.step_k} = {side.tile}",
             )
-        if whole_tiles and step_k < k_blocks and step > 1:
+        if whole_tiles and side.step_k < k_blocks and side.step > 1:
             yield Violation(
                 "D2",
-                f"{step_name} is {step}, but must be 1 while {step_k_name} {step_k} "
+                f"{step} is {side.step}, but must be 1 while {step_k} {side.step_k} "
                 f"spans fewer than all {k_blocks} blocks of K",
             )
     if whole_tiles and not k_tiles_nest(t):
@@ -188,18 +204,18 @@ def _core_grid(t: CubeTiling, problem: Problem) -> Iterator[Violation]:
         yield Violation(
             "C1",
             f"usedCoreNum is {used}, but there are {problem.cores} cores"
-            + hint * (problem.platform.cube_cores < used <= vector_cores),
+            + (hint if problem.platform.cube_cores < used <= vector_cores else ""),
         )
     caller_loops = used == 1 if problem.caller_loops is None else problem.caller_loops
     m, n, k = extents = problem.extents(t)
     grid = core_grid(t, extents)
     if (shares := math.prod(grid)) != used and not caller_loops:
+        gap = ", so they do not cover the result unless the caller loops"
         yield Violation(
             "C2",
             f"usedCoreNum is {used}, but shares of {t.single_core_m} x {t.single_core_n} x "
             f"{t.single_core_k} cut {m} x {n} x {k} into {' x '.join(map(str, grid))} = {shares}"
-            + ", so they do not cover the result unless the caller loops"
-            * (shares > used),
+            + (gap if shares > used else ""),
         )
     obstacles = {
         "split-K is not allowed": problem.split_k is False and not caller_loops,

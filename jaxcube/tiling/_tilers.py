@@ -1,9 +1,8 @@
 """Ascend C's three host tilers."""
 
-import dataclasses
 from typing import Any
 
-from jaxcube.tiling._builder import UNSET, MatmulApiTilingBase, choice, int32s
+from jaxcube.tiling._builder import UNSET, MatmulApiTilingBase, choices, int32s, or_else
 from jaxcube.tiling._platform import PlatformInfo
 from jaxcube.tiling._record import CubeTiling
 from jaxcube.tiling._rules import core_grid
@@ -26,6 +25,7 @@ class MultiCoreMatmulTiling(MatmulApiTilingBase):
         self._single: tuple[int, ...] = (UNSET,) * 3
         self._alignment: tuple[int, ...] = (UNSET,) * 3
         self._single_range: tuple[int, ...] = (UNSET,) * 6
+        self._split_k = False
         self._grid: tuple[int, ...] = ()
 
     def set_dim(self, dim: int) -> None:
@@ -61,9 +61,14 @@ class MultiCoreMatmulTiling(MatmulApiTilingBase):
 
     def enable_multi_core_split_k(self, flag: bool) -> None:
         """Let cores share K; see `plan` for when they still do not."""
-        self._options["split_k"] = flag
+        self._split_k = flag
 
     set_split_k = enable_multi_core_split_k  # its name in earlier releases of CANN
+
+    def get_tiling(self) -> CubeTiling:
+        tiling = super().get_tiling()
+        self._grid = core_grid(tiling, self._extents())
+        return tiling
 
     def get_single_shape(self) -> tuple[int, int, int]:
         """singleCoreM, singleCoreN and singleCoreK of the last `get_tiling`."""
@@ -74,19 +79,25 @@ class MultiCoreMatmulTiling(MatmulApiTilingBase):
         """The cores that the last `get_tiling` used, and its shares along M and along N."""
         return self._planned().used_core_num, self._grid[0], self._grid[1]
 
+    def options(self) -> dict[str, Any]:
+        own = {"cores": self._dim, "split_k": self._split_k, "caller_loops": self._caller_loops}
+        return super().options() | own
+
+    @property
+    def _caller_loops(self) -> bool:
+        return any(size != UNSET for size in self._single)
+
+    def _choices(self) -> dict[str, Any]:
+        single = self._single
+        if self._caller_loops:
+            single = or_else(single, self._extents())
+        return super()._choices() | choices("single", single, self._single_range, self._alignment)
+
+    def _fields_set_by_hand(self) -> dict[str, int]:
+        all_cores = {"used_core_num": self._dim} if self._caller_loops else {}
+        return super()._fields_set_by_hand() | all_cores
+
     def _planned(self) -> CubeTiling:
         if self._last is None:
             raise ValueError("there is no tiling yet: call get_tiling first")
         return self._last
-
-    def _plan(self, cores: int = 1, **more: Any) -> CubeTiling:
-        extents = self._extents()
-        by_hand = any(size != UNSET for size in self._single)
-        for index, axis in enumerate("mnk"):
-            fixed, (high, low) = self._single[index], self._single_range[index::3]
-            if by_hand and fixed == UNSET:
-                fixed = extents[index]
-            more[f"single_{axis}"] = choice(fixed, high, low, self._alignment[index])
-        tiling = super()._plan(self._dim, caller_loops=by_hand, **more)
-        self._grid = core_grid(tiling, extents)
-        return dataclasses.replace(tiling, used_core_num=self._dim) if by_hand else tiling

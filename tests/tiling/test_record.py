@@ -62,7 +62,7 @@ def test_files_round_trip(tmp_path):
     ("text", "message"),
     [
         ("{", "Expecting"),
-        ("[1]", "expected an object"),
+        ("[1]", "expected fields such as"),
         ('{"format_version": 2, "tiling": {}}', "format_version is 2"),
         ('{"problem": {"bias": "no"}, "tiling": {}}', "bias must be True or False"),
         (" " * 2**20 + "{}", "more than 1 MiB"),

@@ -21,6 +21,7 @@ REFUSED = {
     "fix_baseK_fp32": "rule A2",
     "mixed_dtypes_accepted": "cannot multiply",
     "zz_accepted": "a_format",
+    "shape_exceeds_org": "rule S",
     "single_range_ignored": "rule C2",
 }
 ACCEPTED = {"buffer_l1_1024B", "buffer_bt_256"}

@@ -1,0 +1,41 @@
+"""Small files, read and written whole."""
+
+import contextlib
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+_LARGEST_FILE = 2**20
+
+
+@contextlib.contextmanager
+def reading(path: str | os.PathLike[str]) -> Iterator[bytes]:
+    """The bytes of a file. A fault that the block finds in them is raised under the file's name."""
+    with Path(path).open("rb") as file:
+        raw = file.read(_LARGEST_FILE + 1)
+    try:
+        if len(raw) > _LARGEST_FILE:
+            raise ValueError("a tiling or a chip's .ini file is small, but this is more than 1 MiB")
+        yield raw
+    except (ValueError, TypeError, RecursionError) as error:
+        raise ValueError(f"{path}: {error}") from None
+
+
+def write(path: str | os.PathLike[str], raw: bytes) -> None:
+    """Replace a file in one step, so that a failure leaves the old one as it was."""
+    if os.path.exists(path) and not os.path.isfile(path):  # a pipe or a device takes no successor
+        Path(path).write_bytes(raw)
+        return
+    target = Path(os.path.realpath(path))
+    partial = target.with_name(f".{os.urandom(8).hex()}.partial")
+    try:
+        partial.write_bytes(raw)
+        if target.exists():
+            shutil.copymode(target, partial)
+        partial.replace(target)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, os.fspath(path)) from None
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink()
