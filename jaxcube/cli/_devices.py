@@ -5,10 +5,7 @@ import json
 from typing import Annotated, Any
 
 import typer
-from rich.console import Console
-from rich.table import Table
 
-from jaxcube.devices import backends
 from jaxcube.tiling import PlatformInfo
 
 _SIZES = {"L1": "l1_size", "L0A": "l0a_size", "L0B": "l0b_size", "L0C": "l0c_size", "UB": "ub_size"}
@@ -16,12 +13,20 @@ _SIZES = {"L1": "l1_size", "L0A": "l0a_size", "L0B": "l0b_size", "L0C": "l0c_siz
 
 def devices(as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False) -> None:
     """List the back ends and the Ascend chips."""
+    # These load JAX and rich, which the other commands should not wait for.
+    from rich.console import Console
+    from rich.table import Table
+
+    from jaxcube.devices import backends
+
     chips = [_described(PlatformInfo.named(name)) for name in PlatformInfo.names()]
     if as_json:
         typer.echo(json.dumps({"backends": backends(), "chips": chips}, indent=2))
         return
     console = Console(markup=False, highlight=False, emoji=False)
-    table = Table("Back end", "", box=None, pad_edge=False)
+    table = Table(box=None, pad_edge=False)
+    table.add_column("Back end", no_wrap=True)
+    table.add_column(overflow="fold")
     for name, description in backends().items():
         table.add_row(name, description)
     console.print(table, "")

@@ -1,35 +1,20 @@
 """`jaxcube tile`: plan a matmul's tiling or check one, and show what it costs."""
 
-import dataclasses
 import json
-from collections.abc import Iterator
+import re
+import unicodedata
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from rich.console import Console
-from rich.table import Table
 
 from jaxcube import tiling
-from jaxcube.golden._arguments import parse_shape
-from jaxcube.tiling import CubeTiling, Estimate, PlatformInfo
+from jaxcube.cli._tile_report import build_report, show_report
+from jaxcube.tiling import PlatformInfo
 
-_BAR_WIDTH = 24
-_UNITS = {
-    "ddr": "DDR",
-    "gm_to_l1": "GM to L1",
-    "l1_to_l0": "L1 to L0",
-    "cube": "cube",
-    "write_out": "write-out",
-}
-# The fields that describe the schedule, a line of the report to each group.
-_SCHEDULE = (
-    ("M", "N", "Ka", "Kb", "isBias"),
-    ("usedCoreNum", "singleCoreM", "singleCoreN", "singleCoreK"),
-    ("baseM", "baseN", "baseK", "dbL0A", "dbL0B", "dbL0C"),
-    ("stepM", "stepKa", "depthA1", "stepN", "stepKb", "depthB1", "iterateOrder"),
-    ("shareL1Size", "shareL0CSize", "shareUbSize", "transLength"),
-)
+# One separator throughout, or "1,024 512" would be three sizes. The planner refuses a sign.
+_SIZES = re.compile(r"[(\[]?(-?\d+)( ?[,xX*\u00d7] ?| )(-?\d+)\2(-?\d+)[)\]]?")
+_UNSAID = "the file does not say what the tiling is for: if not {} on {}, give --dtype and --soc"
 
 
 def _product(help: str, *names: str) -> Any:
@@ -100,116 +85,43 @@ def tile(
         "caller_loops": caller_loops,
     }
     options: dict[str, Any] = {k: v for k, v in given.items() if v is not None and v is not False}
-    # With no lower bound here, it is the planner that names a size that is not positive.
-    shape: list[Any] = list(parse_shape(" ".join(sizes), "M N K", -(2**62))) if sizes else []
-    if len(shape) != 3 and (shape or check is None):
-        raise ValueError(f"give the three sizes M N K, or --check FILE; got {len(shape)} sizes")
-
+    shape = _shape(sizes) if sizes or check is None else ()
+    bases: dict[str, Any] = {"base_m": base_m, "base_n": base_n, "base_k": base_k}
+    saved: dict[str, Any] = {}
     if check is None:
-        options = {"dtype": "float16"} | options
-        record = tiling.plan(*shape, **options, base_m=base_m, base_n=base_n, base_k=base_k)
-    elif (base_m, base_n, base_k) != (None, None, None):
-        raise ValueError(
-            "--base-m, --base-n and --base-k steer a plan, so they cannot go with --check"
-        )
+        m, n, k = shape
+        record = tiling.plan(m, n, k, **options, **bases)
+    elif any(size is not None for size in bases.values()):
+        raise ValueError("--base-m, --base-n and --base-k steer a plan, so cannot go with --check")
     else:
         record, saved = tiling.load(check)
-        options = {"dtype": "float16"} | saved | options | ({"shape": shape} if shape else {})
+        options |= {"shape": shape} if shape else {}
+    options = {"dtype": "float16"} | saved | options
 
-    report = _report(record, options)
+    report = build_report(record, options)
+    if check and not saved and not (dtype and soc):
+        problem = report["problem"]
+        report["notes"].append(_UNSAID.format(problem["dtype"], problem["platform"]["soc_version"]))
     if output is not None:
         tiling.save(output, record, **options)
     if as_json:
         typer.echo(json.dumps(report, indent=2))
     else:
-        _show(report)
+        show_report(report)
     if report["violations"]:
         raise typer.Exit(1)
+
+
+def _shape(words: list[str] | None) -> tuple[int, ...]:
+    # NFKC turns the full-width commas and digits of a Chinese keyboard into plain ones.
+    text = unicodedata.normalize("NFKC", " ".join(words or ())).strip()
+    if option := re.search(r"(?<!\S)-[-a-zA-Z]\S*", text):  # these pass the parser, as -5 must
+        raise ValueError(f"no such option: {option[0]}")
+    if not (match := _SIZES.fullmatch(text)):
+        raise ValueError(f"give three sizes, as M N K or MxNxK, or --check FILE; got {text!r}")
+    return tuple(map(int, match.group(1, 3, 4)))
 
 
 def _platform(soc: str) -> PlatformInfo:
     is_file = soc.lower().endswith(".ini")
     return PlatformInfo.from_ini(soc) if is_file else PlatformInfo.named(soc)
-
-
-def _report(record: CubeTiling, options: dict[str, Any]) -> dict[str, Any]:
-    broken = tiling.check(record, **options)
-    report = tiling.as_document(record, **options)
-    report["violations"] = [{"rule": v.rule, "message": v.message} for v in broken]
-    said = {violation.message for violation in broken}
-    report["notes"] = [note for note in _duties(record, options) if note not in said]
-    try:
-        use, estimate = tiling.buffer_use(record, **options), tiling.estimate(record, **options)
-    except ValueError:  # a field is out of range, as the violations say
-        return report | {"buffers": None, "estimate": None}
-    buffers = {name: sizes._asdict() for name, sizes in use.items()}
-    return report | {"buffers": buffers, "estimate": dataclasses.asdict(estimate)}
-
-
-def _duties(t: CubeTiling, options: dict[str, Any]) -> Iterator[str]:
-    """What the kernel's author must see to, for a legal tiling to give the right result."""
-    strict: dict[str, Any] = options | {"intrinsics_check": False, "caller_loops": False}
-    yield from (violation.message for violation in tiling.check(t, **strict))
-    k = (options.get("shape") or [min(t.ka, t.kb)])[-1]
-    if t.used_core_num > 1 and 0 < t.single_core_k < k:
-        yield "K is split: zero the result first, and add into it atomically"
-
-
-def _show(report: dict[str, Any]) -> None:
-    console = Console(markup=False, highlight=False, emoji=False)
-    problem, fields = report["problem"], report["tiling"]
-    console.print(f"{problem['dtype']} on {problem['platform']['soc_version']}", style="bold")
-    for group in _SCHEDULE:
-        console.print("  " + "  ".join(f"{name} {fields[name]}" for name in group), soft_wrap=True)
-    if report["estimate"]:
-        _show_buffers(console, report["buffers"])
-        _show_estimate(console, Estimate(**report["estimate"]))
-    console.print("\nIllegal" if report["violations"] else "\nLegal", style="bold")
-    for violation in report["violations"]:
-        line = f"  rule {violation['rule']}: {violation['message']}"
-        console.print(line, style="red", soft_wrap=True)
-    for note in report["notes"]:
-        console.print(f"  note: {note}", soft_wrap=True)
-
-
-def _show_buffers(console: Console, buffers: dict[str, dict[str, int]]) -> None:
-    console.print("\nBuffers", style="bold")
-    rows = [
-        (
-            name,
-            use["needed"] / max(use["available"], 1),
-            f"{use['needed']} of {use['available']} bytes",
-        )
-        for name, use in buffers.items()
-    ]
-    console.print(_bars(rows))
-
-
-def _show_estimate(console: Console, estimate: Estimate) -> None:
-    console.print(
-        f"\nModel: {estimate.time_us:.2f} us, {estimate.utilization:.0%} of the cubes' peak; "
-        f"the bottleneck is {_UNITS[estimate.bottleneck]}",
-        style="bold",
-        soft_wrap=True,
-    )
-    moved = estimate.bytes_moved
-    moved = moved | {
-        "l1_to_l0": moved["l1_to_l0a"] + moved["l1_to_l0b"],
-        "write_out": moved["l0c_to_gm"],
-    }
-    rows = []
-    for unit, name in _UNITS.items():
-        cycles = estimate.unit_cycles[unit]
-        size = f", {moved[unit] / 2**20:.2f} MiB" if unit in moved else ""
-        rows.append((name, cycles / estimate.cycles, f"{cycles} cycles{size}"))
-    console.print(_bars(rows))
-    for loss in estimate.losses:
-        console.print(f"  - {loss}", soft_wrap=True)
-
-
-def _bars(rows: list[tuple[str, float, str]]) -> Table:
-    table = Table.grid(padding=(0, 0, 0, 2), pad_edge=True)
-    for name, part, detail in rows:
-        bar = ("#" * round(min(part, 1) * _BAR_WIDTH)).ljust(_BAR_WIDTH, ".")
-        table.add_row(f"{name:9}", bar, f"{part:4.0%}", detail, style="red" if part > 1 else None)
-    return table

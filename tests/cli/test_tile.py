@@ -63,14 +63,20 @@ def test_notes_say_what_the_kernel_must_do(tmp_path):
     assert "intrinsicsCheck" in tile(16, 128256, 64).stdout
     assert "zero the result first" in tile(16, 16, 16384, "--split-k").stdout
     assert "note" not in tile(64, 64, 64, "--cores", 1, "-o", tmp_path / "t").stdout
-    assert "unless the caller loops" in tile(128, 64, 64, "--check", tmp_path / "t").stdout
+    assert "if not float16 on Ascend910B2" in tile("--check", tmp_path / "t").stdout
+    assert "note" not in tile("--check", tmp_path / "t", "--dtype", "f16", "--soc", "950").stdout
+    tiling.save(tmp_path / "t", tiling.plan(64, 64, 64, cores=1, org_shape=(128, 64, 64, 64)))
+    assert "unless the caller loops" in tile("--check", tmp_path / "t").stdout
+    assert "unless the caller loops" not in tile(64, 64, 64, "--check", tmp_path / "t").stdout
 
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
         ("", "three sizes"),
-        ("16 16", "got 2 sizes"),
+        ("16 16", "got '16 16'"),
+        ("1,024 512", "three sizes"),
+        ("16 16 16 --trans-a", "no such option: --trans-a"),
         ("0 16 16", "m must be positive"),
         ("16 -5 16", "-5"),
         ("16 16 16 --soc 910B", "ambiguous"),

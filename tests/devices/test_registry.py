@@ -51,7 +51,7 @@ def test_another_package_adds_a_device(tmp_path, monkeypatch):
     (info / "METADATA").write_text("Name: picky\nVersion: 1\n")
     (info / "entry_points.txt").write_text("[jaxcube.devices]\npicky = picky:Picky\n")
     monkeypatch.syspath_prepend(tmp_path)
-    assert backends()["picky"] == "From picky:Picky"
+    assert backends()["picky"] == "From picky:Picky."
     assert jaxcube.clamp(np.int8([9]), 0, 5, device="picky").tolist() == [5]
     with pytest.raises(ValueError, match="Picky has no philox"):
         jaxcube.philox(0, 0, 4, device="picky")
