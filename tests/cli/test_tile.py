@@ -1,7 +1,11 @@
 import dataclasses
 import json
+import subprocess
+import sys
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from typer.testing import CliRunner
 
 from jaxcube import tiling
@@ -97,3 +101,60 @@ def test_bad_input_is_one_line(tmp_path, monkeypatch, arguments, message):
     result = tile(*arguments.split())
     assert (result.exit_code, result.stdout, result.stderr.count("\n")) == (2, "", 1)
     assert message in result.stderr
+
+
+@pytest.mark.parametrize("typed", ["64x32x16", "64,32,16", "(64, 32, 16)", "64\uff0c32\uff0c16"])
+def test_sizes_as_people_type_them(typed):
+    assert tile(*typed.split()).stdout == tile(64, 32, 16).stdout
+
+
+VALUES = {
+    "--soc": ["950", "310P3", "910A", "."],
+    "--cores": [1, 48],
+    **dict.fromkeys(["--dtype", "--out-dtype", "--bias-dtype"], ("half", "int8", "f32", "int4")),
+    **dict.fromkeys(["--a-format", "--b-format", "--out-format"], ("nz", "vector", "nd_align")),
+    "--template": ["norm"],
+    **dict.fromkeys(["--base-m", "--base-n", "--base-k"], (16, 128, 2**30)),
+    "--check": ["t.bin", "t.json", "zeros.bin", "."],
+    "--output": ["out.json", "out 切.bin", "."],
+}
+JUNK = ["", "-1", "0", 2**31, "9" * 5000, "1e3", "a\nb", "[/x]", "\udcff", "a.ini"]
+FLAGS = (
+    "--transpose-a --transpose-b --bias --per-column-scale --hf32 --split-k --caller-loops --json"
+)
+OPTIONS = st.sampled_from(
+    [[option, value] for option, values in VALUES.items() for value in values]
+    + [[flag] for flag in FLAGS.split()]
+) | st.tuples(st.sampled_from(list(VALUES)), st.sampled_from(JUNK))
+SIZES = st.tuples(*[st.sampled_from([1, 64, 1000, 4096, 2**31 - 1])] * 3)
+
+
+@settings(max_examples=100)
+@given(
+    SIZES | SIZES.map(list) | st.lists(st.sampled_from([64, *JUNK]), max_size=3),
+    st.lists(OPTIONS, max_size=3),
+)
+def test_any_command_gets_a_report_or_one_line(tmp_path, monkeypatch, sizes, options):
+    monkeypatch.chdir(tmp_path)
+    if not (tmp_path / "t.bin").exists():
+        (tmp_path / "zeros.bin").write_bytes(bytes(200))
+        for name in ("t.bin", "t.json"):
+            tiling.save(name, tiling.plan(64, 64, 64))
+    words = [word for option in options for word in option]
+    result = tile(*sizes, *words)
+    assert isinstance(result.exception, SystemExit | None)
+    if result.exit_code == 2:
+        assert (result.stdout, result.stderr.count("\n")) == ("", 1)
+    else:
+        assert result.exit_code == 0 or "--check" in words
+        assert "baseM" in result.stdout
+
+
+def test_tile_loads_no_jax():
+    code = (
+        "import sys; from jaxcube.cli import app;"
+        "app(['tile', '64', '64', '64'], standalone_mode=False); sys.exit('jax' in sys.modules)"
+    )
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert "Legal" in done.stdout

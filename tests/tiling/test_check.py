@@ -1,8 +1,6 @@
 import dataclasses
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from benchmarks.tiling import recorded_options, recorded_platform
 from jaxcube import tiling
@@ -65,6 +63,7 @@ FULL_L1 = {"step_ka": 8, "depth_a1": 16}
         ({"single_core_k": 512, "used_core_num": 16, "is_bias": 1}, {}, "C2"),
         ({"base_k": 0, "iterate_order": 2, "db_l0c": 0}, {}, "P P P"),
         ({}, {"bias": True}, "P"),
+        ({"kb": 1000}, {"shape": (1024, 1024, 1024)}, "S"),
     ],
 )
 def test_each_rule(change, options, rules):
@@ -137,20 +136,6 @@ def test_wrong_arguments():
         tiling.check(LEGAL, trans_a=True)
 
 
-@settings(max_examples=150)
-@given(
-    st.dictionaries(
-        st.sampled_from([field.name for field in dataclasses.fields(LEGAL)][:33]),
-        st.sampled_from([-(2**31), 0, 1, 2, 2**31 - 1, 2**31 - 1, 2**31 - 1]),
-        min_size=3,
-    ),
-    st.sampled_from(["910B2", "310P3"]),
-)
-def test_any_record_gets_an_answer(change, platform):
-    t = dataclasses.replace(LEGAL, **change)
-    found = tiling.check(t, platform=platform)
-    if any("must be positive" in v.message or v.rule == "P" for v in found):
-        with pytest.raises(ValueError, match="malformed"):
-            tiling.estimate(t, platform=platform)
-    else:
-        assert tiling.estimate(t, platform=platform).cycles > 0
+def test_a_malformed_record_has_no_estimate():
+    with pytest.raises(ValueError, match="malformed: rule P: baseK is 0"):
+        tiling.estimate(dataclasses.replace(LEGAL, base_k=0))

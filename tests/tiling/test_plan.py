@@ -138,9 +138,25 @@ def test_the_smallest_buffer_that_works(buffer, least):
         ((512, 512, 512), {"base_k": Bounds(17, 31)}, "rule A2"),
         ((512, 512, 512), {"base_m": 256, "base_n": 256}, "rule B3"),
         ((512, 512, 512), {"base_n": 512, "bias": True}, "rule B4"),
+        ((64, 64, 64), {"org_shape": (64, 32, 64, 64)}, "rule S: the stored N is 32"),
+        ((2**20, 16, 2**20), {"a_in_l1": True}, "A is said to be in L1.* 256 MiB"),
+        ((2**30,) * 3, dict.fromkeys(["base_m", "base_n", "base_k"], 2**30), "rule B1"),
         ((12, 512, 512), {"base_m": 32}, "baseM is fixed at 32"),
     ],
 )
 def test_a_request_that_cannot_be_met_names_the_cause(shape, options, message):
     with pytest.raises((ValueError, TypeError), match=message):
         tiling.plan(*shape, **options)
+
+
+def test_bounds_must_hold_a_size():
+    with pytest.raises(ValueError, match="no multiple of 16 is from 17 to 31"):
+        Bounds(17, 31, 16)
+
+
+def test_a_chip_of_1024_cores_is_kept_busy():
+    chip = chip_with(cube_cores=1024)
+    assert tiling.plan(2**22, 128, 128, platform=chip).used_core_num == 1024
+    shares = dict.fromkeys(["single_m", "single_n", "single_k"], Bounds(high=2**26))
+    t = tiling.plan(*[2**30] * 3, platform=chip, split_k=True, caller_loops=True, **shares)
+    assert t.used_core_num == 1024

@@ -4,31 +4,6 @@ import pytest
 
 from jaxcube.tiling import PlatformInfo, SocVersion
 
-INI = """\
-# 平台
-[version]
-SoC_version=Ascend910B3
-Short_SoC_version=Ascend910B
-[SoCInfo]
-ai_core_cnt=20
-cube_core_cnt=20
-vector_core_cnt=40
-core_type_list=CubeCore,VectorCore
-memory_size=
-l2_size=201326592
-[AICoreSpec]
-cube_freq=1800
-l0_a_size=65536
-l0_b_size=65536
-l0_c_size=131072
-l1_size = 524288  # bytes
-ub_size=196608
-bt_size=1024
-[AICoreMemoryRates]
-l1_to_l0_a_rate=512
-ddr_rate=32
-"""
-
 
 @pytest.mark.parametrize(
     ("name", "spellings"),
@@ -88,14 +63,20 @@ def test_nonsense_is_refused(change):
         dataclasses.replace(PlatformInfo.named("910B2"), **change)
 
 
-def test_ini_as_windows_saves_it(tmp_path):
+def test_ini_as_windows_saves_it(ini_text, tmp_path):
     path = tmp_path / "我的 chip.ini"
-    path.write_bytes(INI.replace("\n", "\r\n").encode("utf-8-sig"))
+    path.write_bytes(ini_text.replace("\n", "\r\n").encode("utf-8-sig"))
     assert PlatformInfo.from_ini(path) == PlatformInfo.named("910B3")
 
 
-def test_the_short_name_tells_the_first_generation_910b(tmp_path):
-    text = INI.replace("=Ascend910B\n", "=Ascend910\n").replace("910B3", "910B")
+def test_ini_indented_and_with_comments_in_gbk(ini_text, tmp_path):
+    text = ini_text.replace("memory_size=\n", "bare_key\n").replace("\nl", "\n    l")
+    (tmp_path / "a.ini").write_bytes(text.encode("gbk"))
+    assert PlatformInfo.from_ini(tmp_path / "a.ini") == PlatformInfo.named("910B3")
+
+
+def test_the_short_name_tells_the_first_generation_910b(ini_text, tmp_path):
+    text = ini_text.replace("=Ascend910B\n", "=Ascend910\n").replace("910B3", "910B")
     (tmp_path / "a.ini").write_text(text.replace("CubeCore,VectorCore", "AICore"), "utf-8")
     chip = PlatformInfo.from_ini(tmp_path / "a.ini")
     assert (chip.family, chip.vector_cores, chip.reserved_size) == ("910", 20, 0)
@@ -109,9 +90,12 @@ def test_the_short_name_tells_the_first_generation_910b(tmp_path):
         ("=196608", "=192K", "ub_size .* whole number, got '192K'"),
         ("=Ascend910B\n", "=Kirin\n", "'Kirin'"),
         ("[version]\n", "", "no section headers"),
+        ("cube_core_cnt=20", "cube_core_cnt=1025", "cube_cores must be .* at most 1024"),
+        ("=196608", "=4294967296", "ub_size must be .* at most 2147483647"),
+        pytest.param("# ", " " * 2**20, "more than 1 MiB", id="large"),
     ],
 )
-def test_a_bad_ini_names_the_cause(tmp_path, old, new, message):
-    (tmp_path / "bad.ini").write_text(INI.replace(old, new), "utf-8")
+def test_a_bad_ini_names_the_cause(ini_text, tmp_path, old, new, message):
+    (tmp_path / "bad.ini").write_text(ini_text.replace(old, new), "utf-8")
     with pytest.raises(ValueError, match=f"bad.ini: .*{message}"):
         PlatformInfo.from_ini(tmp_path / "bad.ini")

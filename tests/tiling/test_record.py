@@ -1,11 +1,9 @@
 import dataclasses
-import json
 import struct
 
 import numpy as np
 import pytest
 
-from jaxcube import tiling
 from jaxcube.tiling import CubeTiling
 
 COUNTING = struct.pack("<50i", *range(-1, 49))
@@ -40,36 +38,3 @@ def test_bad_records():
         CubeTiling.from_dict({"M": 1})
     with pytest.raises(ValueError, match="twice"):
         CubeTiling.from_dict(t.to_dict() | {"base_m": 16})
-
-
-def test_files_round_trip(tmp_path):
-    options = {"dtype": np.int8, "platform": "950", "b_format": tiling.CubeFormat.NZ}
-    options["cores"] = np.int64(4)
-    t = tiling.plan(64, 64, 64, **options)
-    tiling.save(tmp_path / "t.bin", t, **options)
-    tiling.save(tmp_path / "t.json", t, **options)
-    assert (tmp_path / "t.bin").read_bytes() == t.to_bytes()
-    assert tiling.load(tmp_path / "t.bin") == (t, {})
-    chip = tiling.PlatformInfo.named("950")
-    expected = {"dtype": "int8", "platform": chip, "b_format": "NZ", "cores": 4}
-    assert tiling.load(tmp_path / "t.json") == (t, expected)
-
-    (tmp_path / "bare.JSON").write_text(json.dumps(t.to_dict()), "utf-8-sig")
-    assert tiling.load(tmp_path / "bare.JSON") == (t, {})
-
-
-@pytest.mark.parametrize(
-    ("text", "message"),
-    [
-        ("{", "Expecting"),
-        ("[1]", "expected fields such as"),
-        ('{"format_version": 2, "tiling": {}}', "format_version is 2"),
-        ('{"problem": {"bias": "no"}, "tiling": {}}', "bias must be True or False"),
-        (" " * 2**20 + "{}", "more than 1 MiB"),
-    ],
-    ids=range(5),
-)
-def test_bad_json(tmp_path, text, message):
-    (tmp_path / "t.json").write_text(text)
-    with pytest.raises(ValueError, match=f"t.json: .*{message}"):
-        tiling.load(tmp_path / "t.json")

@@ -181,3 +181,16 @@ def test_a_share_that_splits_k_under_a_bias_is_refused():
     builder.set_single_shape(256, 256, 128)
     with pytest.raises(ValueError, match="every share would add the bias"):
         builder.get_tiling()
+
+
+def test_options_describe_the_problem_to_the_other_functions(tmp_path):
+    b = tiling.MatmulApiTiling("950")
+    b.set_a_type(GM, ND, DataType.DT_INT8)
+    b.set_b_type(GM, ND, DataType.DT_INT8, True)
+    b.set_c_type(GM, ND, DataType.DT_INT32)
+    b.set_shape(1024, 1024, 1024)
+    t = b.get_tiling()
+    tiling.save(tmp_path / "t.json", t, **b.options())
+    _, saved = tiling.load(tmp_path / "t.json")
+    expected = tiling.estimate(t, "int8", "950", cores=1, transpose_b=True)
+    assert tiling.estimate(t, **b.options()) == tiling.estimate(t, **saved) == expected
