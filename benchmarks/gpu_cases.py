@@ -9,8 +9,8 @@ import jax.numpy as jnp
 
 import jaxcube
 from benchmarks.gpu_runs import in_jax, in_torch
-from benchmarks.matmul import plain_w4a4, plain_w4a8, unpacked
-from benchmarks.peers import plain_flat_quant, torch_flat_quant
+from benchmarks.cases.products import plain_w4a4, plain_w4a8
+from benchmarks.peers import plain_flat_quant, torch_flat_quant, unpacked
 from jaxcube.devices import Hopper
 
 FLAT_QUANT = [
@@ -138,7 +138,7 @@ def elementwise(size):
         "Xla()": jitted(jaxcube.pack_int4),
         "plain JAX": jitted(lambda a: (a[:, 0::2] & 15 | a[:, 1::2] << 4).view(jnp.uint8)),
     }
-    unpacks = {"Xla()": jitted(jaxcube.unpack_int4), "plain JAX": jitted(unpacked)}
+    unpacks = {"Xla()": jitted(jaxcube.unpack_int4), "plain JAX": jitted(partial(unpacked, jnp))}
     to_nz = {"Xla()": jitted(lambda a: jaxcube.to_format(a, "NZ"))}
     yield Case(f"clamp {size}x{size}", lambda: (values(),), clamps)
     yield Case(f"pack_int4 {size}x{size}", lambda: (codes(),), packs)

@@ -7,7 +7,8 @@ from typing import Any
 
 from jax import Array, lax
 
-from jaxcube.kernels import clamp, matmul, philox, tokens
+from jaxcube.kernels import clamp, matmul, philox, thin, tokens
+from jaxcube.kernels.batching import batchable
 from jaxcube.kernels.flat_quant import Arithmetic
 from jaxcube.kernels.matmul import Columns, Matmul
 
@@ -15,8 +16,6 @@ from jaxcube.kernels.matmul import Columns, Matmul
 # every core busy. On a GPU each block is a chain of launches, so blocks only bound memory.
 _CPU_BLOCK = 2**20
 _GPU_BLOCK = 2**28
-# With up to this many rows of A, the CPU expands a packed B in blocks of this many bytes.
-_FEW_ROWS, _CPU_PACKED_BLOCK = 128, 2**20
 
 
 @dataclass(frozen=True)
@@ -24,10 +23,10 @@ class Device:
     """Accepts or refuses a call, and chooses its schedule.
 
     Each op has a method that runs it, by default through the shared kernel, and an `accept_` method
-    that raises `UnsupportedError` or picks the variant of the arithmetic. Both are called while
-    tracing, with arguments that are already validated. Tokens come as `[tokens, M, N]`, and a clip
-    ratio as float32, one or one per token. A device is a static argument of `jit`, so a subclass is
-    a frozen dataclass too.
+    that raises `UnsupportedError` or picks the variant of the arithmetic. The first is called while
+    tracing, with validated arguments, and calls the second, as an override has to. Tokens come as
+    `[tokens, M, N]`, and a clip ratio as float32, one or one per token. A device is a static
+    argument of `jit`, so a subclass is a frozen dataclass too.
     """
 
     def accept_flat_quant(self, x: Array, p1: Array, p2: Array, bits: int) -> Arithmetic:
@@ -55,32 +54,29 @@ class Device:
     ) -> tuple[Array, Array]:
         """Packed codes, `M*N/2` bytes a token, and scales. `active` marks the tokens to process."""
         how = self.accept_flat_quant(x, p1, p2, 4)
-        return _in_blocks(x, lambda n: tokens.flat_quant(x, p1, p2, clip_ratio, active, how, n))
+        return batchable(partial(_in_blocks, tokens.flat_quant, how))(x, p1, p2, clip_ratio, active)
 
     def flat_quant_mx(
         self, x: Array, p1: Array, p2: Array | None, dst_type_max: float
     ) -> tuple[Array, Array]:
         """Packed codes `[tokens, M*N/2]`, and scales as uint8 `[tokens, ceil(M*N/64), 2]`."""
         self.accept_flat_quant_mx(x, p1, p2)
-        return _in_blocks(x, lambda n: tokens.flat_quant_mx(x, p1, p2, dst_type_max, n))
+        return batchable(partial(_in_blocks, tokens.flat_quant_mx, dst_type_max))(x, p1, p2)
 
     def fake_flat_quant(
         self, x: Array, p1: Array, p2: Array, clip_ratio: Array, bits: int | None
     ) -> Array:
         arithmetic = self.accept_flat_quant(x, p1, p2, bits or 4)
         how = None if bits is None else arithmetic
-        return _in_blocks(x, lambda n: tokens.fake_flat_quant(x, p1, p2, clip_ratio, how, n))
+        return _in_blocks(tokens.fake_flat_quant, how, x, p1, p2, clip_ratio)
 
     def matmul(self, a: Array, b: Array, columns: Columns, call: Matmul) -> Array:
         """The product `[m, n]` of two matrices, stored as `call` describes."""
         call = self.accept_matmul(call, columns)
-        run = partial(matmul.sums, a, b, columns.bias, call)
-        if call.packed_b and call.m <= _FEW_ROWS and b.size:
-            block = max(_CPU_PACKED_BLOCK // b.shape[1], _FEW_ROWS)
-            sums = lax.platform_dependent(cpu=partial(run, block), default=run)
-        else:
-            sums = run()
-        return matmul.write_out(sums, columns, call)
+        run = partial(matmul.sums, call=call)
+        if thin.suits(a, b, call):
+            run = partial(lax.platform_dependent, cpu=partial(thin.sums, call=call), default=run)
+        return matmul.write_out(run(a, b, columns.bias), columns, call)
 
     def philox(self, key: Array, counter: Array, stream: philox.Stream) -> Array:
         """The words `[rows, columns]`, from uint32 `key[2]` and `counter[4]`."""
@@ -95,8 +91,8 @@ class Device:
         return clamp.clamp(x, low, high, count)
 
 
-def _in_blocks(x: Array, run: Callable[[int], Any]) -> Any:
-    return _by_platform(len(x), x.shape[1] * x.shape[2], run)
+def _in_blocks(kernel: Callable[..., Any], variant: Any, x: Array, *more: Any) -> Any:
+    return _by_platform(len(x), x.shape[1] * x.shape[2], partial(kernel, x, *more, variant))
 
 
 def _by_platform(rows: int, row_size: int, run: Callable[[int], Any]) -> Any:

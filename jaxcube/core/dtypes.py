@@ -1,6 +1,7 @@
 """The element types of the chips, and the names that people call them by."""
 
 import enum
+import functools
 from typing import Any
 
 import ml_dtypes
@@ -34,6 +35,12 @@ _BY_NAME = {
 }
 
 
+@functools.lru_cache(typed=True)
+def _name_of(dtype: Any) -> str:
+    """Cached, since NumPy takes as long to spell a name as JAX does to run a small op."""
+    return np.dtype(dtype).name
+
+
 def parse_dtype(dtype: Any, argument: str = "dtype") -> np.dtype:
     """The dtype meant by a NumPy or JAX dtype, or by a name such as fp16, half or DT_FLOAT16.
 
@@ -43,7 +50,7 @@ def parse_dtype(dtype: Any, argument: str = "dtype") -> np.dtype:
     if isinstance(dtype, str):
         name = dtype.strip().lower().rpartition(".")[2].removeprefix("dt_").removesuffix("_t")
     elif isinstance(dtype, type | np.dtype):
-        name = np.dtype(dtype).name
+        name = _name_of(dtype)
     else:
         raise TypeError(f"{argument} must be a dtype or the name of one, got {dtype!r}")
     if name not in _BY_NAME:

@@ -1,49 +1,45 @@
 """Four-bit codes, two to a byte with the even index in the low nibble."""
 
+from collections.abc import Callable
+
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxcube.core.fusion import unfused
+from jaxcube.core.integers import round_up
+
+
+def pad_to(a: Array, length: int, axis: int = -1) -> Array:
+    """`a` with zeros after its end along `axis`, if it is shorter than `length`."""
+    widths = [(0, 0, 0)] * a.ndim
+    widths[axis] = (0, length - a.shape[axis], 0)
+    return lax.pad(a, jnp.zeros((), a.dtype), widths) if widths[axis][1] > 0 else a
+
 
 def pad_to_multiple(a: Array, multiple: int, axis: int = -1) -> Array:
-    """`a` with zeros after its end along `axis`."""
-    widths = [(0, 0, 0)] * a.ndim
-    widths[axis] = (0, -a.shape[axis] % multiple, 0)
-    return lax.pad(a, jnp.zeros((), a.dtype), widths) if widths[axis][1] else a
-
-
-def join_nibbles(low: Array, high: Array) -> Array:
-    """Bytes from the low four bits of two integer arrays."""
-    return ((low & 15) | (high << 4)).astype(jnp.uint8)
-
-
-def split_nibbles(packed: Array) -> tuple[Array, Array]:
-    """The low and the high int4 of every byte, as int8."""
-    signed = lax.bitcast_convert_type(packed, jnp.int8)
-    return (signed << 4) >> 4, signed >> 4
+    return pad_to(a, round_up(a.shape[axis], multiple), axis)
 
 
 def pack(codes: Array) -> Array:
     """Pack the last axis into uint8; an odd length gets a zero nibble."""
-
-    def by_pairs(codes: Array) -> Array:
-        pairs = lax.bitcast_convert_type(_split_last(codes, 2), jnp.uint16)
-        return join_nibbles(pairs, pairs >> 8)
-
-    def by_strides(codes: Array) -> Array:
-        # A GPU would store the codes before it could read them as pairs.
-        return join_nibbles(codes[..., 0::2], codes[..., 1::2])
-
-    codes = pad_to_multiple(codes.astype(jnp.uint8), 2)
-    return lax.platform_dependent(codes, cpu=by_pairs, default=by_strides)
+    codes = codes.astype(jnp.uint8)
+    low, high = codes[..., 0::2], codes[..., 1::2]
+    return (low & 15) | (pad_to(high, low.shape[-1]) << 4)
 
 
-def unpack(packed: Array) -> Array:
-    """The int4 values along the last axis of bytes or words, as int8."""
-    return interleave(*split_nibbles(to_bytes(packed)))
+def unpack(
+    packed: Array, convert: Callable[..., Array] = lambda codes: codes, *more: Array
+) -> Array:
+    """The int4 values along the last axis of bytes or words, as int8.
 
+    `convert(codes, *more)` joins the same pass, and sees them as `[..., bytes, 2]`.
+    """
 
-def interleave(even: Array, odd: Array) -> Array:
-    return _merge_last(jnp.stack([even, odd], axis=-1))
+    def in_pairs(packed: Array, *more: Array) -> Array:
+        return convert(lax.bitcast_convert_type(packed, jnp.int4).astype(jnp.int8), *more)
+
+    # Fused with the reshape, this loop is ten times slower.
+    return _merge_last(unfused(in_pairs, to_bytes(packed), *more))
 
 
 def to_bytes(packed: Array) -> Array:
@@ -54,7 +50,8 @@ def to_bytes(packed: Array) -> Array:
 
 def to_words(packed: Array) -> Array:
     """Bytes as little-endian int32 words, along the last axis."""
-    return lax.bitcast_convert_type(_split_last(packed, 4), jnp.int32)
+    fours = packed.reshape(*packed.shape[:-1], packed.shape[-1] // 4, 4)
+    return lax.bitcast_convert_type(fours, jnp.int32)
 
 
 def encode_fp4(x: Array) -> Array:
@@ -73,10 +70,6 @@ def decode_fp4(codes: Array) -> Array:
     index = (codes & 7).astype(jnp.float32)
     size = jnp.maximum(jnp.maximum(index * 0.5, index - 2), index * 2 - 8)
     return jnp.where((codes & 8) != 0, -size, size)
-
-
-def _split_last(a: Array, group: int) -> Array:
-    return a.reshape(*a.shape[:-1], a.shape[-1] // group, group)
 
 
 def _merge_last(a: Array) -> Array:

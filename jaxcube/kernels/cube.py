@@ -2,10 +2,8 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NamedTuple, Self
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
@@ -64,22 +62,17 @@ class _Share(NamedTuple):
 
 
 def sums(a: Array, b: Array, bias: Array | None, call: Matmul, buffers: Buffers) -> Array:
-    """The accumulators, by the loops of `call.tiling`. Tangents need no tiles, and skip them."""
+    """The accumulators, by the loops of `call.tiling`."""
     t = call.tiling
     assert t is not None
     share = tuple(map(min, (t.single_core_m, t.single_core_n, t.single_core_k), call.shape))
 
-    @jax.custom_jvp
     def tiled(a: Array, b: Array, bias: Array | None) -> Array:
         a, b = matmul.operands(a, b, call)
         b = b.T if call.transpose_b else b
         return tiled_product(a, b, call.dtype, Blocks.of(t), buffers, bias, share)
 
-    @tiled.defjvp
-    def _(primals: Any, tangents: Any) -> tuple[Array, Array]:
-        return tiled(*primals), jax.jvp(partial(matmul.sums, call=call), primals, tangents)[1]
-
-    return tiled(a, b, bias)
+    return matmul.scheduled(tiled, call)(a, b, bias)
 
 
 def tiled_product(

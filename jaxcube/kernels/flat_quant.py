@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from jaxcube.core.integers import ceil_div
+from jaxcube.core.fusion import folded_max, unfused
 from jaxcube.core.packing import pack
 from jaxcube.core.rounding import (
     FLOAT16_MANTISSA,
@@ -21,7 +21,6 @@ from jaxcube.core.rounding import (
     to_bits,
 )
 from jaxcube.kernels.product import product
-from jaxcube.kernels.schedule import unfused
 
 Product = Callable[[Array, Array, DTypeLike], Array]
 
@@ -65,10 +64,7 @@ def transform(
 
 def largest_magnitude(y: Array) -> Array:
     """max(abs(y)), or NaN if `y` holds one."""
-    # Folding the rows by hand fuses with `abs`; XLA's own reduction would store abs(y) first.
-    height = ceil_div(len(y), 8)
-    folds = [y[min(row, len(y) - height) :][:height] for row in range(0, len(y), height)]
-    return from_bits(functools.reduce(jnp.maximum, map(magnitude_bits, folds)).max(0).max())
+    return from_bits(folded_max(magnitude_bits, y, 8).max())
 
 
 def token_scaling(largest: Array, clip_ratio: Array, how: Arithmetic) -> tuple[Array, Array]:

@@ -5,23 +5,21 @@ own and never wait for each other, so one multiplies while the others quantize a
 arrive. Pallas puts a warpgroup barrier before and after each store, and before each copy.
 """
 
-from collections.abc import Callable
 from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.custom_batching import custom_vmap
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxcube.core.rounding import from_bits, magnitude_bits
 from jaxcube.kernels import hopper_arithmetic as arithmetic
+from jaxcube.kernels.batching import Kernel, batchable
 from jaxcube.kernels.flat_quant import Arithmetic, skip_unless
 from jaxcube.kernels.hopper_layout import WGMMA_ROWS, Layout
 
-Kernel = Callable[..., tuple[Array, Array]]
 Ref = Any
 
 # Pallas's annotations make these two look abstract.
@@ -44,7 +42,7 @@ class _Shared(NamedTuple):
 
 def compiled(m: int, n: int, multiprocessors: int) -> Kernel:
     """The kernel for tokens of `m` by `n`, to call like `Device.flat_quant`."""
-    return _batchable(partial(launch, Layout(m, n), multiprocessors, None))
+    return batchable(partial(launch, Layout(m, n), multiprocessors, None))
 
 
 def interpreted(m: int, n: int) -> Kernel:
@@ -54,32 +52,7 @@ def interpreted(m: int, n: int) -> Kernel:
     # Simulated warpgroups that wait at a barrier can use up the CPU's threads, and then hang.
     layout = Layout(m, n, max_warpgroups=1)
     interpreter = plgpu.InterpretGPUParams()  # type: ignore[attr-defined, unused-ignore]
-    return _batchable(partial(launch, layout, 1, interpreter))
-
-
-def _batchable(kernel: Kernel) -> Kernel:
-    """Under `vmap`, tokens that share their factors still share the blocks that hold them."""
-    batchable = custom_vmap(kernel)
-
-    @batchable.def_vmap
-    def _(size: int, mapped: list[Any], *arguments: Any) -> Any:
-        x, p1, p2, ratio, active = arguments
-        if mapped[1] or mapped[2]:
-            axes = jax.tree.map(lambda is_mapped: 0 if is_mapped else None, tuple(mapped))
-            return jax.vmap(kernel, axes)(*arguments), (True, True)
-        lead = (size, x.shape[-3])
-
-        def merged(a: Array, is_mapped: bool, token: tuple[int, ...] = ()) -> Array:
-            a = a.reshape(size if is_mapped else 1, -1, *token)
-            return jnp.broadcast_to(a, lead + token).reshape(-1, *token)
-
-        x = merged(x, mapped[0], x.shape[-2:])
-        ratio = merged(ratio, mapped[3]) if ratio.ndim else ratio
-        active = None if active is None else merged(active, mapped[4])
-        results = batchable(x, p1, p2, ratio, active)
-        return tuple(a.reshape(lead + a.shape[1:]) for a in results), (True, True)
-
-    return batchable
+    return batchable(partial(launch, layout, 1, interpreter))
 
 
 def launch(

@@ -1,19 +1,19 @@
 """The arithmetic of a matmul: sums in the accumulator, then the way out of it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
-from jaxcube.core.integers import ceil_div
-from jaxcube.core.packing import interleave, pad_to_multiple, split_nibbles, unpack
+from jaxcube.core.packing import unpack
 from jaxcube.core.rounding import keep_mantissa, multiply
 from jaxcube.core.scale_word import OFFSET_RANGE, SCALE_MANTISSA
 from jaxcube.kernels.product import product
-from jaxcube.kernels.schedule import Index, block_filler, repeat
 from jaxcube.tiling import CubeTiling
 
 
@@ -57,46 +57,21 @@ def operands(a: Array, b: Array, call: Matmul) -> tuple[Array, Array]:
     return a.T if call.transpose_a else a, b
 
 
-def sums(a: Array, b: Array, bias: Array | None, call: Matmul, block: int | None = None) -> Array:
-    """The accumulators. With `block`, a packed B is expanded that many stored rows at a time."""
-    if block is None:
-        total = product(*operands(a, b, call), call.dtype, call.transpose_b)
-    else:
-        # One row alone would take XLA's slow route for a vector.
-        rows = pad_to_multiple(a.T if call.transpose_a else a, 2 if call.m == 1 else 1, 0)
-        steps = ceil_div(len(b), block)
-        walk = _over_columns if call.transpose_b else _over_k
-        total = walk(rows, b, steps, ceil_div(len(b), steps))[: call.m, : call.n]
+def sums(a: Array, b: Array, bias: Array | None, call: Matmul) -> Array:
+    """The accumulators, all at once."""
+    return with_bias(product(*operands(a, b, call), call.dtype, call.transpose_b), bias)
+
+
+def with_bias(total: Array, bias: Array | None) -> Array:
     return total if bias is None else total + bias.astype(total.dtype)
 
 
-# Both walks multiply by the low and the high nibbles apart: for a few rows of A, interleaving B's
-# nibbles would cost more than the product.
-
-
-def _over_columns(a: Array, b: Array, steps: int, block: int) -> Array:
-    a = pad_to_multiple(a, 2)
-    even, odd = a[:, 0::2], a[:, 1::2]
-
-    def some_columns(stored: Array) -> Array:
-        low, high = split_nibbles(stored)
-        return product(even, low, jnp.int8, True) + product(odd, high, jnp.int8, True)
-
-    fill, blank = block_filler(some_columns, b, block, axis=0, result_axis=1)
-    return repeat(steps, lambda i, done: fill(i * block, done), blank)
-
-
-def _over_k(a: Array, b: Array, steps: int, block: int) -> Array:
-    def part(i: Index) -> list[Array]:
-        # The last block is moved back, and what it repeats must not count twice.
-        start = jnp.minimum(i * block, len(b) - block)
-        fresh = lax.iota(jnp.int32, block) >= i * block - start
-        some_a = jnp.where(fresh[None], lax.dynamic_slice_in_dim(a, start, block, 1), 0)
-        planes = split_nibbles(lax.dynamic_slice_in_dim(b, start, block))
-        return [product(some_a, plane, jnp.int8) for plane in planes]
-
-    blank = jax.tree.map(jnp.zeros_like, part(jnp.int32(0)))
-    return interleave(*repeat(steps, lambda i, done: jax.tree.map(jnp.add, done, part(i)), blank))
+def scheduled(loops: Callable[..., Array], call: Matmul) -> Callable[..., Array]:
+    """`loops(a, b, bias)`, another way to `sums`. Tangents need no loops, and skip them."""
+    run = jax.custom_jvp(loops)
+    plain = partial(sums, call=call)
+    run.defjvp(lambda primals, tangents: (run(*primals), jax.jvp(plain, primals, tangents)[1]))
+    return run
 
 
 def write_out(total: Array, columns: Columns, call: Matmul) -> Array:

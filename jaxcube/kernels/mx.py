@@ -1,15 +1,13 @@
 """Microscaled FP4: E2M1 codes that share a power of two, in E8M0, in blocks of 32."""
 
-import functools
-
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from jaxcube.core.packing import decode_fp4, encode_fp4, pack, pad_to_multiple
+from jaxcube.core.fusion import folded_max, unfused
+from jaxcube.core.packing import decode_fp4, encode_fp4, pack, pad_to_multiple, unpack
 from jaxcube.core.rounding import from_bits, magnitude_bits, round_to, to_bits
-from jaxcube.kernels.schedule import unfused
 
 BLOCK = 32
 _NAN_EXPONENT = 255
@@ -24,9 +22,7 @@ def quantize(y: Array, dtype: DTypeLike, dst_type_max: float) -> tuple[Array, Ar
         return jnp.where(finite, encode_fp4(blocks * multiplier), 0).astype(jnp.uint8)
 
     def block_maxima(y: Array) -> Array:
-        # Folding by hand leaves XLA's slow reduction a quarter of the work.
-        folds = jnp.split(magnitude_bits(in_blocks(y)), 4, axis=1)
-        return functools.reduce(jnp.maximum, folds).max(axis=1, keepdims=True)
+        return folded_max(magnitude_bits, in_blocks(y), 4, axis=1)[:, None]
 
     def in_blocks(y: Array) -> Array:
         return pad_to_multiple(y.reshape(-1), 2 * BLOCK).reshape(-1, BLOCK)
@@ -41,15 +37,19 @@ def quantize(y: Array, dtype: DTypeLike, dst_type_max: float) -> tuple[Array, Ar
     return pack(codes.reshape(-1)[: y.size]), scales.reshape(-1, 2)
 
 
-def dequantize(codes: Array, scales: Array) -> Array:
-    """Float32 from unpacked codes `[..., size]` and their E8M0 scales."""
-    exponent = lax.bitcast_convert_type(scales, jnp.uint8).astype(jnp.int32)[..., None]
-    padded = pad_to_multiple(codes, 2 * BLOCK)
-    values = decode_fp4(padded).reshape(*scales.shape, BLOCK)
-    # 2^-127 is subnormal in float32, so the values take the last halving.
-    values = jnp.where(exponent == 0, values * 0.5, values)
-    power = jnp.where(exponent == _NAN_EXPONENT, jnp.nan, from_bits(jnp.maximum(exponent, 1) << 23))
-    return (values * power).reshape(padded.shape)[..., : codes.shape[-1]]
+def dequantize(packed: Array, scales: Array) -> Array:
+    """Float32 from bytes `[..., size/2]` and their E8M0 scales."""
+
+    def decode(codes: Array, exponent: Array) -> Array:
+        # 2^-127 is subnormal in float32, so the values take the last halving.
+        values = decode_fp4(codes) * jnp.where(exponent == 0, np.float32(0.5), 1)
+        power = from_bits(jnp.maximum(exponent, 1).astype(jnp.int32) << 23)
+        return values * jnp.where(exponent == _NAN_EXPONENT, jnp.nan, power)
+
+    exponents = lax.bitcast_convert_type(scales, jnp.uint8)[..., None]
+    each_byte = jnp.broadcast_to(exponents, (*scales.shape, BLOCK // 2))
+    each_byte = each_byte.reshape(*packed.shape[:-1], scales.shape[-2] * BLOCK)
+    return unpack(packed, decode, each_byte[..., : packed.shape[-1], None])
 
 
 def _shared_exponent(largest: Array, dst_type_max: float) -> Array:

@@ -9,8 +9,9 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
+from jaxcube.core.fusion import unfused
 from jaxcube.core.integers import ceil_div, round_up
-from jaxcube.kernels.schedule import repeat, unfused
+from jaxcube.kernels.schedule import repeat
 
 _MULTIPLIERS = np.array([0xD2511F53, 0xCD9E8D57], np.uint32)
 _KEY_STEPS = np.array([0x9E3779B9, 0xBB67AE85], np.uint32)

@@ -7,7 +7,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
+from jaxcube.core.packing import pad_to
 from jaxcube.core.rounding import narrow, round_to
+
+_LONG_ROW = 256
 
 
 def product(a: Array, b: Array, dtype: DTypeLike, transpose_b: bool = False) -> Array:
@@ -15,8 +18,11 @@ def product(a: Array, b: Array, dtype: DTypeLike, transpose_b: bool = False) -> 
     if not jnp.issubdtype(dtype, jnp.integer):
         return _float_product(a, b.T if transpose_b else b, jnp.dtype(dtype))
     # XLA folds a transpose into a float product, but would carry this one out.
-    inner = ((1,), (int(transpose_b),))
-    return lax.dot_general(a, b, (inner, ((), ())), preferred_element_type=jnp.int32)
+    inner, columns = ((1,), (int(transpose_b),)), int(not transpose_b)
+    # It multiplies by one row or one column twenty times more slowly than by two.
+    wide = pad_to(a, 2, 0), pad_to(b, 2, columns)
+    sums = lax.dot_general(*wide, (inner, ((), ())), preferred_element_type=jnp.int32)
+    return sums[: len(a), : b.shape[columns]]
 
 
 def _matmul(a: Array, b: Array) -> Array:
@@ -28,7 +34,7 @@ def _matmul(a: Array, b: Array) -> Array:
 @partial(jax.custom_jvp, nondiff_argnums=(2,))
 def _float_product(a: Array, b: Array, dtype: DTypeLike) -> Array:
     def widened(x: Array) -> Array:
-        if x.dtype != jnp.float16 or any(jax.typeof(x).sharding.spec):
+        if x.dtype != jnp.float16 or x.shape[-1] > _LONG_ROW or any(jax.typeof(x).sharding.spec):
             return round_to(x, dtype)
         # Float16 is converted a vector at a time only in a long loop.
         return lax.optimization_barrier(round_to(x.ravel(), dtype)).reshape(x.shape)

@@ -27,22 +27,6 @@ def repeat(count: Index, step: Callable[[Any, Any], Any], state: Any) -> Any:
         return lax.fori_loop(0, count, step, state)
 
 
-def unfused(compute: Callable[..., Array], *arrays: Array) -> Array:
-    """`compute(*arrays)` in a loop of its own on the CPU, where fusing would spoil both loops.
-
-    Before jax 0.12 XLA fuses across a barrier, but never across a branch.
-    """
-    compute = jax.jit(compute)  # traced once
-
-    def never(*arrays: Array) -> Array:
-        return jnp.zeros_like(compute(*arrays))
-
-    def in_a_branch(*arrays: Array) -> Array:
-        return lax.cond(lax.optimization_barrier(True), compute, never, *arrays)
-
-    return lax.platform_dependent(*arrays, cpu=in_a_branch, default=compute)
-
-
 def map_blocks(compute: Callable[[Any], Any], rows: Rows, block: int, devices: int = 1) -> Any:
     """`compute(rows)`, worked out about `block` rows at a time.
 
@@ -79,7 +63,7 @@ def block_filler(
     compute = jax.jit(compute)  # traced once, though called twice
 
     def compute_at(start: Index) -> Any:
-        return compute(jax.tree.map(lambda a: _slice(a, start, block, axis), rows))
+        return compute(jax.tree.map(lambda a: take(a, start, block, axis), rows))
 
     def fill(start: Index, results: Any) -> Any:
         def store(whole: Array, part: Array) -> Array:
@@ -101,7 +85,8 @@ def row_count(rows: Rows) -> int:
     return len(jax.tree.leaves(rows)[0])
 
 
-def _slice(a: Array, start: Index, size: int, axis: int) -> Array:
+def take(a: Array, start: Index, size: int, axis: int) -> Array:
+    """A slice that a loop can afford."""
     if a.dtype != jnp.bfloat16:
         return lax.dynamic_slice_in_dim(a, start, size, axis)
     # The CPU would widen the whole of a bfloat16 array ahead of the loop, so slice its bits.

@@ -1,5 +1,7 @@
 """Checks that several ops make of their arguments."""
 
+from functools import lru_cache
+from types import SimpleNamespace
 from typing import Any
 
 import jax
@@ -8,16 +10,30 @@ import numpy as np
 from jax import Array
 
 from jaxcube.core.arrays import as_array
+from jaxcube.core.integers import integer
 
 FLOATS = tuple(map(np.dtype, (jnp.float16, jnp.bfloat16, jnp.float32)))
 PACKED = tuple(map(np.dtype, (jnp.uint8, jnp.int8, jnp.int32, jnp.uint32)))
+_USES_TO_KEEP = 10
 
 
 def resident(scalar: np.ndarray | np.generic) -> Any:
-    """`scalar` on a device, for a cache to keep: sending it anew is a fifth of a small call."""
-    with jax.ensure_compile_time_eval():
-        array = jax.device_put(scalar)
-    return scalar if array.committed else array  # a mesh that is set now may not be later
+    """`scalar`, or a copy on the device once the same value keeps coming.
+
+    Sending a number along doubles the cost of a small call, and making a copy costs ten such calls.
+    """
+    kept = _kept(scalar.tobytes(), scalar.dtype)
+    kept.uses += 1
+    if kept.uses == _USES_TO_KEEP:
+        with jax.ensure_compile_time_eval():
+            copy = jax.device_put(scalar)
+        kept.copy = None if copy.committed else copy  # a mesh that is set now may not be later
+    return scalar if kept.copy is None else kept.copy
+
+
+@lru_cache(maxsize=256)
+def _kept(bits: bytes, dtype: np.dtype) -> SimpleNamespace:
+    return SimpleNamespace(uses=0, copy=None)
 
 
 def with_dtype(name: str, array: Array, accepted: tuple[np.dtype, ...]) -> Array:
@@ -35,6 +51,11 @@ def as_packed(name: str, value: Any) -> Any:
     if array.dtype not in PACKED:
         raise TypeError(f"{name} must be packed int4 in {one_of(PACKED)}, got {array.dtype}")
     return array
+
+
+def as_shape(shape: Any) -> tuple[int, ...]:
+    extents = [shape] if type(shape) is int or not np.iterable(shape) else shape
+    return tuple([integer("shape", extent, 0) for extent in extents])
 
 
 def one_of(choices: Any) -> str:

@@ -16,11 +16,8 @@ from jaxcube.devices import Device, resolve
 from jaxcube.kernels.clamp import before
 from jaxcube.ops._arguments import FLOATS, one_of, resident
 
-_DTYPES = (
-    *(np.dtype(f"{k}{size}") for size in (1, 2, 4, 8) for k in "iu"),
-    *FLOATS,
-    np.dtype("f8"),
-)
+_INTEGERS = [np.dtype(f"{kind}{size}") for size in (1, 2, 4, 8) for kind in "iu"]
+_DTYPES = dict.fromkeys([*_INTEGERS, *FLOATS, np.dtype("f8")])
 
 
 def clamp(
@@ -49,15 +46,15 @@ def clamp(
     [0.0, nan, 1.0]
     """
     array = as_array("x", x) if hasattr(x, "dtype") else jnp.asarray(x)
-    if array.dtype not in _DTYPES:
-        raise TypeError(f"x must be {one_of(_DTYPES)}, got {array.dtype}")
-    if array.dtype.itemsize == 8 and not jax.enable_x64.value:
+    if (dtype := array.dtype) not in _DTYPES:
+        raise TypeError(f"x must be {one_of(_DTYPES)}, got {dtype}")
+    if dtype.itemsize == 8 and not jax.enable_x64.value:
         raise TypeError(
-            f"x is {array.dtype}, which JAX would cut to 32 bits: cast it, or use jax.enable_x64()"
+            f"x is {dtype}, which JAX would cut to 32 bits: cast it, or use jax.enable_x64()"
         )
     if count is not None:
         count = _checked_count(count, array.size)
-    low, high = _bound("min", min, array.dtype), _bound("max", max, array.dtype)
+    low, high = _bound("min", min, dtype), _bound("max", max, dtype)
     return _clamp(array, low, high, count, resolve(device))
 
 
@@ -65,17 +62,17 @@ def _checked_count(count: Any, size: int) -> Any:
     if size >= 2**32:
         raise ValueError(f"count needs an x of fewer than 2**32 elements, got {size}")
     if not is_traced(count):
-        return np.uint32(integer("count", count, 0, size))
+        return resident(np.uint32(integer("count", count, 0, size)))
     if count.shape or not jnp.issubdtype(count.dtype, jnp.integer):
         raise TypeError(f"count must be one integer, got {count.dtype} of shape {count.shape}")
     return jnp.clip(count, 0, min(size, jnp.iinfo(count.dtype).max)).astype(jnp.uint32)
 
 
 def _bound(name: str, bound: Any, dtype: np.dtype) -> Any:
+    if type(bound) in (int, float):
+        return resident(_cast_number(name, bound, math.copysign(1, bound), dtype))
     if bound is None or (hasattr(bound, "dtype") and bound.dtype == dtype):
         return bound
-    if type(bound) in (int, float):
-        return _cached_number(name, bound, math.copysign(1, bound), dtype)
     if is_traced(bound) and getattr(bound, "shape", None) == ():
         if dtype.kind not in "iu":
             return bound.astype(dtype)
@@ -89,9 +86,9 @@ def _bound(name: str, bound: Any, dtype: np.dtype) -> Any:
 
 
 @lru_cache(maxsize=256, typed=True)
-def _cached_number(name: str, number: float, sign: float, dtype: np.dtype) -> Any:
+def _cast_number(name: str, number: float, sign: float, dtype: np.dtype) -> np.ndarray:
     """`sign` tells the two zeros apart, which are equal as keys."""
-    return resident(_cast(name, np.asarray(number, float if abs(number) >= 2**64 else None), dtype))
+    return _cast(name, np.asarray(number, float if abs(number) >= 2**64 else None), dtype)
 
 
 def _cast(name: str, bound: np.ndarray, dtype: np.dtype) -> np.ndarray:

@@ -3,7 +3,7 @@
 import math
 import numbers
 from collections.abc import Callable
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any, NoReturn
 
 import jax
@@ -217,22 +217,18 @@ def _check_even(x: Array) -> None:
 
 def _checked_ratio(clip_ratio: Any) -> Any:
     """The ratio as float32, so that a new value never compiles anew."""
-    if type(clip_ratio) is float and 1e-30 < clip_ratio <= 1:
-        return _cached_ratio(clip_ratio)
+    if type(clip_ratio) in (float, int) and 1e-30 < clip_ratio <= 1:
+        return resident(np.float32(clip_ratio))
     ratio = as_array("clip_ratio", clip_ratio)
-    if not (jnp.issubdtype(ratio.dtype, jnp.floating) or jnp.issubdtype(ratio.dtype, jnp.integer)):
+    if ratio.dtype.kind in "bc":
         raise TypeError(f"clip_ratio must be a real number in (0, 1], got {ratio.dtype}")
     if is_traced(ratio):
         return ratio
     values = np.asarray(ratio, np.float32)
-    if (wrong := values[~((values > 0) & (values <= 1))]).size:
+    if not (values.min(initial=1) > 0 and values.max(initial=1) <= 1):
+        wrong = values[~((values > 0) & (values <= 1))]
         raise ValueError(f"clip_ratio must be in (0, 1], got {wrong[0]!s}")
-    return values
-
-
-@lru_cache(maxsize=256)
-def _cached_ratio(clip_ratio: float) -> Any:
-    return resident(np.float32(clip_ratio))
+    return ratio if ratio.dtype == values.dtype else values
 
 
 def _no_gradient(name: str, run: Callable[..., Any]) -> Callable[..., Any]:

@@ -6,8 +6,6 @@ from functools import partial
 from typing import Any, Literal
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -15,15 +13,16 @@ from jaxcube.core import packing
 from jaxcube.core.arrays import as_array
 from jaxcube.core.dtypes import bit_width
 from jaxcube.core.formats import ORDERS, Fractals
-from jaxcube.core.integers import FRACTAL, ceil_div, integer, round_up
+from jaxcube.core.integers import FRACTAL, ceil_div, round_up
 from jaxcube.devices import Device, resolve
-from jaxcube.ops._arguments import PACKED, one_of, with_dtype
+from jaxcube.ops._arguments import PACKED, as_shape, one_of, with_dtype
 
 Role = Literal["input", "result"] | None
 
 _FORMATS = ("ND", "ND_ALIGN", "VECTOR", *ORDERS)
 # The axes of [B, N, G, S, D] in the order that each batch layout stores them.
-_BATCH_LAYOUTS = {"BSNGD": (0, 3, 1, 2, 4), "SBNGD": (3, 0, 1, 2, 4), "BNGS1S2": (0, 1, 2, 3, 4)}
+_BATCH_ORDERS = {"BSNGD": (0, 3, 1, 2, 4), "SBNGD": (3, 0, 1, 2, 4), "BNGS1S2": (0, 1, 2, 3, 4)}
+_LAYOUTS = (*_BATCH_ORDERS, "NORMAL")
 
 
 def to_format(
@@ -83,7 +82,7 @@ def from_format(
     `shape` is that of the result, or its last two axes. With `packed`, it counts int4 values.
     """
     resolve(device)
-    shape = tuple(integer("shape", extent, 0, 2**31 - 1) for extent in np.atleast_1d(shape))
+    shape = as_shape(shape)
     return _from_format(_elements("z", z), _name("format", format, _FORMATS), shape, role, packed)
 
 
@@ -121,30 +120,38 @@ def to_batch_layout(a: ArrayLike, layout: str) -> Array:
 
     `layout` is BSNGD, SBNGD, BNGS1S2 (as it is) or NORMAL (`[B*N*G, S, D]`).
     """
-    a, name = _batches(a, layout, normal_rank=5)
+    return _to_batch_layout(_elements("a", a), _name("layout", layout, _LAYOUTS))
+
+
+@partial(jax.jit, static_argnums=1)
+def _to_batch_layout(a: Array, name: str) -> Array:
+    _check_rank(a, name, 5)
     if name == "NORMAL":
         return a.reshape(math.prod(a.shape[:3]), *a.shape[3:])
-    return a.transpose(_BATCH_LAYOUTS[name])
+    return a.transpose(_BATCH_ORDERS[name])
 
 
 def from_batch_layout(a: ArrayLike, layout: str) -> Array:
     """The inverse of `to_batch_layout`. NORMAL gives `[batch, 1, 1, S, D]`."""
-    a, name = _batches(a, layout, normal_rank=3)
+    return _from_batch_layout(_elements("a", a), _name("layout", layout, _LAYOUTS))
+
+
+@partial(jax.jit, static_argnums=1)
+def _from_batch_layout(a: Array, name: str) -> Array:
+    _check_rank(a, name, 3 if name == "NORMAL" else 5)
     if name == "NORMAL":
         return a[:, None, None]
-    return a.transpose(*map(_BATCH_LAYOUTS[name].index, range(5)))
+    return a.transpose(*map(_BATCH_ORDERS[name].index, range(5)))
 
 
-def _batches(a: ArrayLike, layout: str, normal_rank: int) -> tuple[Array, str]:
-    array, name = _elements("a", a), _name("layout", layout, (*_BATCH_LAYOUTS, "NORMAL"))
-    if array.ndim != (expected := normal_rank if name == "NORMAL" else 5):
-        raise ValueError(f"a must have {expected} axes for {name}, got shape {array.shape}")
-    return jnp.asarray(array), name
+def _check_rank(a: Array, name: str, rank: int) -> None:
+    if a.ndim != rank:
+        raise ValueError(f"a must have {rank} axes for {name}, got shape {a.shape}")
 
 
 def _elements(name: str, a: ArrayLike) -> Any:
     array = as_array(name, a)
-    if array.dtype.itemsize > 4 or array.dtype == np.bool_:
+    if (dtype := array.dtype).itemsize > 4 or dtype.kind == "b":
         raise TypeError(f"{name} must hold numbers of 4 to 32 bits, got {array.dtype}")
     return array
 

@@ -17,7 +17,7 @@ from jaxcube.core.dtypes import parse_dtype
 from jaxcube.core.integers import ceil_div, integer
 from jaxcube.devices import Device, resolve
 from jaxcube.kernels.matmul import Columns, Matmul
-from jaxcube.ops._arguments import FLOATS, as_packed, one_of, with_dtype
+from jaxcube.ops._arguments import FLOATS, as_packed, one_of, resident, with_dtype
 from jaxcube.ops._quantized import Quantized, as_quantized, token_scales
 from jaxcube.ops._sharding import over_tokens
 from jaxcube.tiling import CubeTiling, check
@@ -62,7 +62,7 @@ def matmul(
     """
     if not isinstance(tiling, CubeTiling | None):
         raise TypeError(f"tiling must be a CubeTiling, got {type(tiling).__name__}")
-    bias, scale, offset = _optional(bias=bias, scale=scale, offset=offset)
+    bias, scale, offset = _real("bias", bias), _real("scale", scale), _real("offset", offset)
     out = None if out_dtype is None else parse_dtype(out_dtype, "out_dtype")
     options = (bool(transpose_a), bool(transpose_b), out, bool(hf32), tiling, resolve(device))
     return _matmul(as_array("a", a), as_array("b", b), bias, scale, offset, *options)
@@ -131,7 +131,7 @@ def w4a8_matmul(
         out_dtype: float16, bfloat16 or float32.
         device: a device or its name.
     """
-    arrays = as_array("a", a), as_packed("packed_b", packed_b), *_optional(scale=scale)
+    arrays = as_array("a", a), as_packed("packed_b", packed_b), _real("scale", scale)
     options = (bool(transpose_a), bool(transpose_b), _float_dtype(out_dtype), resolve(device))
     return _w4a8_matmul(*arrays, None if n is None else integer("n", n, 0, 2**31 - 1), *options)
 
@@ -192,7 +192,7 @@ def quant_matmul(
     Returns:
         `[..., out]`. An M of 1 stays as an axis, since it reads as a batch of flat tokens too.
     """
-    operands = as_quantized("x", x), as_quantized("w", w), *_optional(bias=bias)
+    operands = as_quantized("x", x), as_quantized("w", w), _real("bias", bias)
     return _quant_matmul(*operands, _float_dtype(out_dtype), resolve(device))
 
 
@@ -249,22 +249,26 @@ def _same_rank(a: Array, b: Array) -> tuple[Array, ...]:
     return tuple(x.reshape((1,) * (max(a.ndim, b.ndim) - x.ndim) + x.shape) for x in (a, b))
 
 
-def _optional(**arrays: Any) -> list[Any]:
-    """Biases, scales and offsets as arrays, with no integer that `jit` would wrap."""
-    checked = {k: None if value is None else as_array(k, value) for k, value in arrays.items()}
-    for name, array in checked.items():
-        if array is not None and array.dtype.kind in "cb":
-            raise TypeError(f"{name} must hold real numbers, got {array.dtype}")
-        if not isinstance(array, np.ndarray):
-            continue
-        whole = array.dtype.kind in "iu"
-        if name == "scale" and whole and (array.dtype == np.uint64 or (array >= 2**31).any()):
-            raise TypeError("scale must hold numbers; read 64-bit words with unpack_scale")
-        if name == "offset" and np.isnan(array).any():
-            raise ValueError("offset must hold numbers, got nan")
-        if whole and (wrapped := array[array != array.astype(np.int32)]).size:
-            raise ValueError(f"{name} must fit int32, got {wrapped[0]}")
-    return list(checked.values())
+def _real(name: str, value: Any) -> Any:
+    """A bias, a scale or an offset as an array, with no integer that `jit` would wrap."""
+    if value is None:
+        return None
+    if type(value) in (float, int) and abs(value) < 2**31:
+        return resident(np.float32(value) if type(value) is float else np.int32(value))
+    array = as_array(name, value)
+    kind = array.dtype.kind
+    if kind in "cb":
+        raise TypeError(f"{name} must hold real numbers, got {array.dtype}")
+    if not isinstance(array, np.ndarray):
+        return array
+    whole = kind in "iu"
+    if name == "scale" and whole and (array.dtype == np.uint64 or (array >= 2**31).any()):
+        raise TypeError("scale must hold numbers; read 64-bit words with unpack_scale")
+    if name == "offset" and np.isnan(array).any():
+        raise ValueError("offset must hold numbers, got nan")
+    if whole and (wrapped := array[array != array.astype(np.int32)]).size:
+        raise ValueError(f"{name} must fit int32, got {wrapped[0]}")
+    return array
 
 
 def _extents(name: str, a: Array, transposed: bool) -> tuple[int, int]:

@@ -16,9 +16,10 @@ from jaxcube.core.dtypes import parse_dtype
 from jaxcube.core.integers import integer
 from jaxcube.devices import Device, resolve
 from jaxcube.kernels.philox import Stream
-from jaxcube.ops._arguments import one_of
+from jaxcube.ops._arguments import as_shape, one_of
 
 _DTYPES = tuple(map(np.dtype, ("uint32", "int32", "float32")))
+_WORD = np.dtype("uint32")
 _MAX_WORDS = 2**31 - 1
 
 
@@ -49,11 +50,9 @@ def philox(
     >>> [hex(word) for word in philox(0, 0, 3).tolist()]
     ['0x6627e8d5', '0xe169c58d', '0xbc57ac4c']
     """
-    extents: Any = shape if np.iterable(shape) else [shape]
-    shape = tuple(integer("shape", extent, 0, _MAX_WORDS) for extent in extents)
     stride = None if stride is None else integer("stride", stride, 0, 2**32 - 1)
     key, counter = _words("key", key, 2), _words("counter", counter, 4)
-    return _philox(key, counter, shape, stride, rounds, dtype, resolve(device))
+    return _philox(key, counter, as_shape(shape), stride, rounds, dtype, resolve(device))
 
 
 @partial(jax.jit, static_argnums=(2, 3, 4, 5, 6))
@@ -81,6 +80,8 @@ def _philox(
 
 
 def _words(name: str, value: Any, count: int) -> Any:
+    if getattr(value, "shape", None) == (count,) and value.dtype == _WORD:
+        return value
     if not isinstance(value, int) and (is_traced(value) or isinstance(value, Array)):
         return _array_words(name, value, count)
     if isinstance(value, int) or np.ndim(value) == 0:
@@ -94,8 +95,6 @@ def _array_words(name: str, value: Any, count: int) -> Any:
     if isinstance(value, Sequence):
         words = [w if is_traced(w) else np.uint32(integer(name, w, 0, 2**32 - 1)) for w in value]
         value = jnp.stack([_unsigned(name, word) for word in words])
-    if value.shape == (count,) and value.dtype == jnp.uint32:
-        return value
     if not is_traced(value):
         return _words(name, np.asarray(value)[()], count)
     if value.ndim == 0:

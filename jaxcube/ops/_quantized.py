@@ -12,10 +12,13 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxcube.core import packing
 from jaxcube.core.arrays import as_array, is_traced
 from jaxcube.core.dtypes import parse_dtype
+from jaxcube.core.fusion import folded_max
 from jaxcube.core.integers import ceil_div, integer
 from jaxcube.devices import Device, resolve
 from jaxcube.kernels import mx
 from jaxcube.ops._arguments import PACKED, as_packed, one_of
+
+_WORTH_FOLDING = 2**16  # codes
 
 
 class Quantized(NamedTuple):
@@ -44,16 +47,17 @@ def dequantize(quantized: Quantized, *, device: Device | str | None = None) -> A
 
 @jax.jit
 def _dequantize(values: Array, scale: Array) -> Array:
-    codes = _unpack_int4(values, -1, None)
+    values = packing.to_bytes(_to_last("values", values, -1))
     if scale.dtype == jnp.float8_e8m0fnu:
-        expected = (*codes.shape[:-1], ceil_div(codes.shape[-1], 2 * mx.BLOCK), 2)
+        expected = (*values.shape[:-1], ceil_div(values.shape[-1], mx.BLOCK), 2)
         if scale.shape != expected:
             raise ValueError(
                 f"scale must have shape {expected} for FP4 values {values.shape}, got {scale.shape}"
             )
-        return mx.dequantize(codes, scale)
+        return mx.dequantize(values, scale)
     scale = token_scales("scale", scale, values)
-    return codes.astype(jnp.float32) * scale.reshape(scale.shape + (1,) * (codes.ndim - scale.ndim))
+    scale = scale.reshape(scale.shape + (1,) * (values.ndim + 1 - scale.ndim))
+    return packing.unpack(values, lambda codes, scale: codes.astype(jnp.float32) * scale, scale)
 
 
 def token_scales(name: str, scale: Array, values: Array) -> Array:
@@ -85,28 +89,42 @@ def pack_int4(
     'e1 03 78 0f'
     """
     resolve(device)
-    codes, word = as_array("a", a), parse_dtype(dtype)
+    codes = as_array("a", a)
+    if codes.dtype.itemsize == 8 and codes.dtype.kind in "iu":
+        _check_codes(codes)  # before jit cuts them to 32 bits
+    packed, outside = _pack_int4(codes, axis, parse_dtype(dtype))
+    if is_traced(outside) or np.asarray(outside):
+        _check_codes(codes)
+    return packed
+
+
+def _check_codes(codes: Any) -> None:
+    if is_traced(codes):
+        return
+    least, most = (int(end(np.asarray(codes), initial=0)) for end in (np.min, np.max))
+    if least < -8 or most > 7:
+        raise ValueError(f"a must hold int4 values, -8 to 7; got {least if least < -8 else most}")
+
+
+def _any_outside(codes: Array) -> Array:
+    """Nonzero unless all are from -8 to 7."""
+    least = -8 if jnp.issubdtype(codes.dtype, jnp.signedinteger) else 0
+
+    def outside(some: Array) -> Array:
+        return ((some < least) | (some > 7)).astype(jnp.int8)
+
+    if codes.size < _WORTH_FOLDING or any(jax.typeof(codes).sharding.spec):
+        return outside(codes).max(initial=0)
+    axis = int(np.argmax(np.minimum(codes.shape, 16)))  # the outermost that is long enough
+    return folded_max(outside, codes, 16, axis).max()
+
+
+@partial(jax.jit, static_argnums=(1, 2))
+def _pack_int4(codes: Array, axis: int, word: np.dtype) -> tuple[Array, Array]:
     if not jnp.issubdtype(codes.dtype, jnp.integer):
         raise TypeError(f"a must hold integers, got {codes.dtype}")
     if word not in PACKED:
         raise TypeError(f"dtype must be {one_of(PACKED)}, got {word}")
-    if codes.dtype.itemsize == 8 and not is_traced(codes):
-        _check_codes(codes.min(initial=0), codes.max(initial=0))  # before jit cuts them to 32 bits
-    packed, least, most = _pack_int4(codes, axis, word)
-    if not is_traced(packed):
-        _check_codes(least, most)
-    elif not is_traced(codes) and codes.size:
-        _check_codes(np.min(np.asarray(codes)), np.max(np.asarray(codes)))
-    return packed
-
-
-def _check_codes(least: Any, most: Any) -> None:
-    if int(least) < -8 or int(most) > 7:
-        raise ValueError(f"a must hold int4 values, -8 to 7; got {least if least < -8 else most}")
-
-
-@partial(jax.jit, static_argnums=(1, 2))
-def _pack_int4(codes: Array, axis: int, word: np.dtype) -> tuple[Array, Array, Array]:
     if codes.dtype in (jnp.int4, jnp.uint4):
         codes = codes.astype(jnp.int8)
     rows = _to_last("a", codes, axis)
@@ -119,7 +137,7 @@ def _pack_int4(codes: Array, axis: int, word: np.dtype) -> tuple[Array, Array, A
             )
         packed = packing.to_words(packed)
     packed = jnp.moveaxis(jax.lax.bitcast_convert_type(packed, word), -1, axis)
-    return packed, codes.min(initial=0), codes.max(initial=0)
+    return packed, _any_outside(codes)
 
 
 def unpack_int4(
