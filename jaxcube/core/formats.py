@@ -35,6 +35,8 @@ class Fractals(NamedTuple):
     def join(self, fractals: Array, rows: int, columns: int) -> Array:
         view = _permute(fractals, tuple(map(ORDERS[self.name].index, range(4))))
         *lead, down, height, across, width = view.shape
+        # Two steps, since JAX follows a sharded batch through only one merge at a time.
+        view = view.reshape(*lead, down * height, across, width)
         return view.reshape(*lead, down * height, across * width)[..., :rows, :columns]
 
 

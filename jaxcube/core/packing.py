@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -36,6 +37,9 @@ def unpack(
     """
 
     def in_pairs(packed: Array, *more: Array) -> Array:
+        if jax.export.is_symbolic_dim(packed.size):  # XLA cannot bitcast such a shape
+            signed = packed.astype(jnp.int8)
+            return convert(jnp.stack([signed << 4, signed], -1) >> 4, *more)
         return convert(lax.bitcast_convert_type(packed, jnp.int4).astype(jnp.int8), *more)
 
     # Fused with the reshape, this loop is ten times slower.

@@ -34,7 +34,7 @@ def quantize(y: Array, dtype: DTypeLike, dst_type_max: float) -> tuple[Array, Ar
     multiplier = jnp.where(largest >> 23 > 0, from_bits((254 - exponent) << 23), 0)
     codes = unfused(lambda y, *rest: encode(in_blocks(y), *rest), y, multiplier, finite)
     scales = jnp.where(finite, exponent, _NAN_EXPONENT).astype(jnp.uint8)
-    return pack(codes.reshape(-1)[: y.size]), scales.reshape(-1, 2)
+    return pack(codes.reshape(-1)[: y.size]), scales[:, 0].reshape(-1, 2)
 
 
 def dequantize(packed: Array, scales: Array) -> Array:

@@ -94,7 +94,7 @@ def _tile(
         chosen = jnp.where(words < 2, jnp.where(words == 0, c0, c1), jnp.where(words == 2, c2, c3))
         return _as_dtype(chosen, stream.dtype)
 
-    return unfused(make).reshape(height, 4 * per_row)[:, :width]
+    return unfused(make).ravel().reshape(height, 4 * per_row)[:, :width]
 
 
 def _add(number: list[Array], addend: list[Array]) -> list[Array]:
@@ -122,9 +122,9 @@ def _block(key: Array, counter: list[Array], rounds: int) -> tuple[Array, Array,
 
 
 def _high_word(a: Array, b: Array) -> Array:
-    if jax.sharding.get_abstract_mesh().empty:
+    if jax.device_count() == 1 and jax.sharding.get_abstract_mesh().empty:
         return lax.mulhi(a, b)
-    with jax.enable_x64(True):  # under a mesh, jax 0.10 cannot compile `mulhi`
+    with jax.enable_x64(True):  # jax 0.10 cannot compile `mulhi` in a sharded program
         return (a.astype(jnp.uint64) * b.astype(jnp.uint64) >> 32).astype(jnp.uint32)
 
 

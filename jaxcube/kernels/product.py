@@ -9,6 +9,7 @@ from jax.typing import DTypeLike
 
 from jaxcube.core.packing import pad_to
 from jaxcube.core.rounding import narrow, round_to
+from jaxcube.kernels.schedule import auto_shards
 
 _LONG_ROW = 256
 
@@ -34,7 +35,7 @@ def _matmul(a: Array, b: Array) -> Array:
 @partial(jax.custom_jvp, nondiff_argnums=(2,))
 def _float_product(a: Array, b: Array, dtype: DTypeLike) -> Array:
     def widened(x: Array) -> Array:
-        if x.dtype != jnp.float16 or x.shape[-1] > _LONG_ROW or any(jax.typeof(x).sharding.spec):
+        if x.dtype != jnp.float16 or x.shape[-1] > _LONG_ROW or auto_shards(x) > 1:
             return round_to(x, dtype)
         # Float16 is converted a vector at a time only in a long loop.
         return lax.optimization_barrier(round_to(x.ravel(), dtype)).reshape(x.shape)

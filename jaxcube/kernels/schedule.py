@@ -81,6 +81,12 @@ def block_filler(
     return fill, jax.tree.map(blank, compute_at(jnp.int32(0)))
 
 
+def auto_shards(a: Array) -> int:
+    """Into how many parts XLA may have split `a` unseen. It gathers them to slice or flatten it."""
+    mesh = jax.typeof(a).sharding.mesh
+    return math.prod(mesh.shape[axis] for axis in mesh.auto_axes)
+
+
 def row_count(rows: Rows) -> int:
     return len(jax.tree.leaves(rows)[0])
 

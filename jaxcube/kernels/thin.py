@@ -4,21 +4,20 @@ A packed or 16-bit operand has to be expanded, and there that costs more than th
 large one is expanded a block at a time, which stays in the cache.
 """
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxcube.core.integers import ceil_div
 from jaxcube.kernels import matmul
 from jaxcube.kernels.matmul import Matmul
-from jaxcube.kernels.schedule import Index, block_filler, repeat, take
+from jaxcube.kernels.schedule import Index, auto_shards, block_filler, repeat, take
 
 _FEW = 128  # rows or columns, and the least height of a block
 _BLOCK = 2**20  # stored elements
 
 
 def suits(a: Array, b: Array, call: Matmul) -> bool:
-    if any(jax.typeof(a).sharding.spec) or any(jax.typeof(b).sharding.spec):
+    if auto_shards(a) > 1 or auto_shards(b) > 1:
         return False
     if call.packed_b:
         return call.m <= _FEW and b.size > _BLOCK

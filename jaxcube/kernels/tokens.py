@@ -1,6 +1,8 @@
 """FlatQuant over many tokens, in blocks that suit a cache. `x` is `[tokens, M, N]`."""
 
+import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -10,7 +12,7 @@ from jax import Array, lax
 from jaxcube.core.packing import pad_to_multiple
 from jaxcube.kernels import mx
 from jaxcube.kernels.flat_quant import Arithmetic, fake_quantize, quantize, transform
-from jaxcube.kernels.schedule import map_blocks
+from jaxcube.kernels.schedule import auto_shards, map_blocks
 
 _VECTOR = 8  # float32 elements
 
@@ -63,8 +65,15 @@ def fake_flat_quant(
         return jax.vmap(one_token)(tokens)
     # A loop that slices `x` by hand would add a full-size gradient at every step. `lax.map` joins
     # a ragged last block with a copy, so a block that divides the tokens is worth a search.
-    divisors = (size for size in range(block, block // 4, -1) if len(x) % size == 0)
-    return lax.map(one_token, tokens, batch_size=next(divisors, block))
+    lanes = math.gcd(len(x), auto_shards(x))
+    length, block = len(x) // lanes, max(block // lanes, 1)
+    divisors = (size for size in range(block, block // 4, -1) if length % size == 0)
+    walk = partial(lax.map, one_token, batch_size=next(divisors, block))
+    if lanes == 1:
+        return walk(tokens)
+    # A lane for each shard, as in `map_blocks`: a loop along a sharded axis would gather it.
+    in_lanes = jax.tree.map(lambda a: a.reshape(lanes, length, *a.shape[1:]), tokens)
+    return jax.vmap(walk)(in_lanes).reshape(x.shape)
 
 
 def _transform(x: Array, p1: Array, p2: Array | None) -> Array:

@@ -15,6 +15,7 @@ from jaxcube.core.integers import integer
 from jaxcube.devices import Device, resolve
 from jaxcube.kernels.clamp import before
 from jaxcube.ops._arguments import FLOATS, one_of, resident
+from jaxcube.ops._sharding import explicit_mesh, over_leading
 
 _INTEGERS = [np.dtype(f"{kind}{size}") for size in (1, 2, 4, 8) for kind in "iu"]
 _DTYPES = dict.fromkeys([*_INTEGERS, *FLOATS, np.dtype("f8")])
@@ -107,7 +108,12 @@ def _cast(name: str, bound: np.ndarray, dtype: np.dtype) -> np.ndarray:
 def _clamp(
     x: Array, low: Array | None, high: Array | None, count: Array | None, device: Device
 ) -> Array:
-    return _run(device, x, _fitted("min", low, x), _fitted("max", high, x), count)
+    arrays = x, _fitted("min", low, x), _fitted("max", high, x)
+    if explicit_mesh(arrays) is None:
+        return _run(device, *arrays, count)
+    y = over_leading(lambda arrays: _run(device, *arrays, None), x.ndim, arrays)
+    # `count` runs through the whole array, which no shard sees.
+    return y if count is None else _run(Device(), y, None, None, count)
 
 
 def _fitted(name: str, bound: Array | None, x: Array) -> Array | None:

@@ -16,6 +16,7 @@ from jaxcube.core.formats import ORDERS, Fractals
 from jaxcube.core.integers import FRACTAL, ceil_div, round_up
 from jaxcube.devices import Device, resolve
 from jaxcube.ops._arguments import PACKED, as_shape, one_of, with_dtype
+from jaxcube.ops._sharding import gathered, over_leading
 
 Role = Literal["input", "result"] | None
 
@@ -58,14 +59,18 @@ def _to_format(a: Array, name: str, role: Role, packed: bool) -> Array:
         rows = 1 if name == "VECTOR" else "rows"
         raise ValueError(f"a must be [..., {rows}, columns] for {name}, got shape {a.shape}")
     c0 = _c0(a, name, role, packed)
-    a = packing.unpack(a) if packed else a
-    if name in ORDERS:
-        a = Fractals(name, c0).cut(a)
-    elif name == "ND_ALIGN":
-        a = packing.pad_to_multiple(a, c0)
-    elif name == "VECTOR":
-        a = a[..., 0, :]
-    return packing.pack(a) if packed else a
+
+    def lay_out(a: Array) -> Array:
+        a = packing.unpack(a) if packed else a
+        if name in ORDERS:
+            a = Fractals(name, c0).cut(a)
+        elif name == "ND_ALIGN":
+            a = packing.pad_to_multiple(a, c0)
+        elif name == "VECTOR":
+            a = a[..., 0, :]
+        return packing.pack(a) if packed else a
+
+    return over_leading(lay_out, a.ndim - 2, a)
 
 
 def from_format(
@@ -106,13 +111,19 @@ def _from_format(z: Array, name: str, shape: tuple[int, ...], role: Role, packed
             f"z must have shape {(*lead, *stored)}, or be that flattened, to hold {shape} in "
             f"{name}; got shape {z.shape}"
         )
-    z = z.reshape(*lead, *stored)
-    z = packing.unpack(z) if packed else z
-    if name in ORDERS:
-        a = Fractals(name, c0).join(z, rows, columns)
-    else:
-        a = z[..., :columns].reshape(*lead, rows, columns)
-    return packing.pack(a) if packed else a
+    rank = len(lead) if z.ndim > 1 else 0
+
+    def read(z: Array) -> Array:
+        own = (*z.shape[:rank], *lead[rank:])
+        z = z.reshape(*own, *stored)
+        z = packing.unpack(z) if packed else z
+        if name in ORDERS:
+            a = Fractals(name, c0).join(z, rows, columns)
+        else:
+            a = z[..., :columns].reshape(*own, rows, columns)
+        return packing.pack(a) if packed else a
+
+    return over_leading(read, rank, z)
 
 
 def to_batch_layout(a: ArrayLike, layout: str) -> Array:
@@ -127,7 +138,7 @@ def to_batch_layout(a: ArrayLike, layout: str) -> Array:
 def _to_batch_layout(a: Array, name: str) -> Array:
     _check_rank(a, name, 5)
     if name == "NORMAL":
-        return a.reshape(math.prod(a.shape[:3]), *a.shape[3:])
+        return gathered(a, 1).reshape(math.prod(a.shape[:3]), *a.shape[3:])
     return a.transpose(_BATCH_ORDERS[name])
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -19,11 +20,12 @@ from jaxcube.devices import Device, resolve
 from jaxcube.kernels.matmul import Columns, Matmul
 from jaxcube.ops._arguments import FLOATS, as_packed, one_of, resident, with_dtype
 from jaxcube.ops._quantized import Quantized, as_quantized, token_scales
-from jaxcube.ops._sharding import over_tokens
+from jaxcube.ops._sharding import gathered, merged, over_products
 from jaxcube.tiling import CubeTiling, check
 
 _INT4, _INT8, _UINT8, _INT32 = map(np.dtype, (jnp.int4, jnp.int8, jnp.uint8, jnp.int32))
 _HF32_BITS = 11  # as on the 910B; the model of another chip puts in its own
+_Product = Callable[..., Array]  # Device.matmul, or its like
 
 
 def matmul(
@@ -105,7 +107,12 @@ def _matmul(
         _check_coverage(tiling, call)
     if a.dtype == _INT4:
         a, b = a.astype(jnp.int8), b.astype(jnp.int8)
-    return _batched(device, a, b, columns, call)
+    try:
+        jnp.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    except ValueError:
+        raise ValueError(f"the batch axes of a {a.shape} and b {b.shape} must broadcast") from None
+    open_rows = jax.export.is_symbolic_dim(m) and b.ndim == 2
+    return over_products(_stacked if open_rows else _batched, device, a, b, columns, call)
 
 
 def w4a8_matmul(
@@ -147,7 +154,7 @@ def _w4a8_matmul(
     out_dtype: np.dtype,
     device: Device,
 ) -> Array:
-    _, k = _extents("a", with_dtype("a", a, (_INT8,)), transpose_a)
+    m, k = _extents("a", with_dtype("a", a, (_INT8,)), transpose_a)
     per_word = 2 * b.dtype.itemsize
     if n is None:
         if b.ndim != 2:
@@ -160,14 +167,10 @@ def _w4a8_matmul(
             f"packed_b must have shape {expected} to hold K = {k} by N = {n} in {b.dtype}"
             f"{', transposed' * transpose_b}; got shape {b.shape}"
         )
+    b = gathered(b, -1) if b.ndim == 1 or length % per_word else b
     b = packing.to_bytes(b.reshape(expected))[:, : ceil_div(length, 2)]
-
-    def run(a: Array, weights: tuple[Array, Columns]) -> Array:
-        call = Matmul(len(a), n, k, _INT8, out_dtype, transpose_a, transpose_b, packed_b=True)
-        return device.matmul(a.T if transpose_a else a, *weights, call)
-
-    columns = Columns(scale=_factors("scale", scale, n))
-    return over_tokens(run, a.ndim - 1, a.mT if transpose_a else a, (b, columns))
+    call = Matmul(m, n, k, _INT8, out_dtype, transpose_a, transpose_b, packed_b=True)
+    return over_products(_stacked, device, a, b, Columns(scale=_factors("scale", scale, n)), call)
 
 
 def quant_matmul(
@@ -216,14 +219,10 @@ def _quant_matmul(
         columns = columns._replace(bias=jnp.broadcast_to(early, (1, n)))
     else:
         columns = columns._replace(scaled_bias=_factors("bias", bias, n))
-
-    def run(tokens: tuple[Array, Array], weights: tuple[Array, Columns]) -> Array:
-        (a, row_scale), (b, columns) = tokens, weights
-        call = Matmul(len(a), n, k, _INT4, out_dtype, transpose_b=True, packed_b=True)
-        columns = columns._replace(row_scale=row_scale[:, None])
-        return device.matmul(packing.unpack(a), b, columns, call)
-
-    return over_tokens(run, x_scale.ndim, (x_bytes, x_scale), (w_bytes, columns))
+    a, row_scale = jnp.atleast_2d(packing.unpack(x_bytes), x_scale[..., None])
+    call = Matmul(a.shape[-2], n, k, _INT4, out_dtype, transpose_b=True, packed_b=True)
+    y = over_products(_stacked, device, a, w_bytes, columns._replace(row_scale=row_scale), call)
+    return y if x_scale.ndim else y[0]
 
 
 def _int4_rows(name: str, quantized: Quantized) -> tuple[Array, Array]:
@@ -232,16 +231,25 @@ def _int4_rows(name: str, quantized: Quantized) -> tuple[Array, Array]:
     if scale.dtype == jnp.float8_e8m0fnu:
         raise TypeError(f"{name} must be int4, from flat_quant; got FP4, from flat_quant_mx")
     scale = token_scales(f"{name}.scale", scale, values)
-    values = packing.to_bytes(values)
+    values = packing.to_bytes(gathered(values, scale.ndim + 1))
     return values.reshape(*scale.shape, math.prod(values.shape[scale.ndim :])), scale
 
 
-def _batched(device: Device, a: Array, b: Array, columns: Columns, call: Matmul) -> Array:
-    try:
-        jnp.broadcast_shapes(a.shape[:-2], b.shape[:-2])
-    except ValueError:
-        raise ValueError(f"the batch axes of a {a.shape} and b {b.shape} must broadcast") from None
-    one = partial(device.matmul, columns=columns, call=call)
+def _stacked(product: _Product, a: Array, b: Array, columns: Columns, call: Matmul) -> Array:
+    """One product, for the rows of all the matrices in `a`."""
+
+    def run(rows: tuple[Array, Array | None]) -> Array:
+        a, row_scale = rows
+        stack = dataclasses.replace(call, m=len(a))
+        return product(
+            a.T if call.transpose_a else a, b, columns._replace(row_scale=row_scale), stack
+        )
+
+    return merged(run, a.ndim - 1, (a.mT if call.transpose_a else a, columns.row_scale))
+
+
+def _batched(product: _Product, a: Array, b: Array, columns: Columns, call: Matmul) -> Array:
+    one = partial(product, columns=columns, call=call)
     return jnp.vectorize(one, signature="(a,b),(c,d)->(m,n)")(*_same_rank(a, b))
 
 

@@ -17,6 +17,7 @@ from jaxcube.core.integers import integer
 from jaxcube.devices import Device, resolve
 from jaxcube.kernels.philox import Stream
 from jaxcube.ops._arguments import as_shape, one_of
+from jaxcube.ops._sharding import over_leading
 
 _DTYPES = tuple(map(np.dtype, ("uint32", "int32", "float32")))
 _WORD = np.dtype("uint32")
@@ -76,7 +77,9 @@ def _philox(
     if stride == columns or size <= columns:
         columns = stride = size
     stream = Stream(size // columns if size else 1, columns, stride, int(rounds), dtype)
-    return device.philox(key, counter, stream).reshape(shape)
+    return over_leading(
+        lambda k, c: device.philox(k, c, stream).ravel().reshape(shape), 0, key, counter
+    )
 
 
 def _words(name: str, value: Any, count: int) -> Any:

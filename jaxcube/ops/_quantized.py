@@ -17,6 +17,7 @@ from jaxcube.core.integers import ceil_div, integer
 from jaxcube.devices import Device, resolve
 from jaxcube.kernels import mx
 from jaxcube.ops._arguments import PACKED, as_packed, one_of
+from jaxcube.ops._sharding import gathered, over_leading
 
 _WORTH_FOLDING = 2**16  # codes
 
@@ -54,7 +55,7 @@ def _dequantize(values: Array, scale: Array) -> Array:
             raise ValueError(
                 f"scale must have shape {expected} for FP4 values {values.shape}, got {scale.shape}"
             )
-        return mx.dequantize(values, scale)
+        return over_leading(lambda pair: mx.dequantize(*pair), values.ndim - 1, (values, scale))
     scale = token_scales("scale", scale, values)
     scale = scale.reshape(scale.shape + (1,) * (values.ndim + 1 - scale.ndim))
     return packing.unpack(values, lambda codes, scale: codes.astype(jnp.float32) * scale, scale)
@@ -113,7 +114,8 @@ def _any_outside(codes: Array) -> Array:
     def outside(some: Array) -> Array:
         return ((some < least) | (some > 7)).astype(jnp.int8)
 
-    if codes.size < _WORTH_FOLDING or any(jax.typeof(codes).sharding.spec):
+    small = jax.export.is_symbolic_dim(codes.size) or codes.size < _WORTH_FOLDING
+    if small or any(jax.typeof(codes).sharding.spec):
         return outside(codes).max(initial=0)
     axis = int(np.argmax(np.minimum(codes.shape, 16)))  # the outermost that is long enough
     return folded_max(outside, codes, 16, axis).max()
@@ -127,7 +129,7 @@ def _pack_int4(codes: Array, axis: int, word: np.dtype) -> tuple[Array, Array]:
         raise TypeError(f"dtype must be {one_of(PACKED)}, got {word}")
     if codes.dtype in (jnp.int4, jnp.uint4):
         codes = codes.astype(jnp.int8)
-    rows = _to_last("a", codes, axis)
+    rows = gathered(_to_last("a", codes, axis), -1, unless_multiple_of=2 * word.itemsize)
     packed = packing.pack(rows)
     if word.itemsize == 4:
         if rows.shape[-1] % 8:
@@ -162,7 +164,8 @@ def _unpack_int4(packed: Array, axis: int, size: int | None) -> Array:
     if size is not None:
         length = codes.shape[-1]
         least = max(length - 2 * packed.dtype.itemsize + 1, 0)
-        codes = codes[..., : integer("size", size, least, length)]
+        size = integer("size", size, least, length)
+        codes = codes if size == length else gathered(codes, -1)[..., :size]
     return jnp.moveaxis(codes, -1, axis)
 
 
