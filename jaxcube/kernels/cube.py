@@ -69,8 +69,7 @@ def sums(a: Array, b: Array, bias: Array | None, call: Matmul, buffers: Buffers)
 
     def tiled(a: Array, b: Array, bias: Array | None) -> Array:
         a, b = matmul.operands(a, b, call)
-        b = b.T if call.transpose_b else b
-        return tiled_product(a, b, call.dtype, Blocks.of(t), buffers, bias, share)
+        return tiled_product(a, b, call.dtype, Blocks.of(t), buffers, bias, share, call.transpose_b)
 
     return matmul.scheduled(tiled, call)(a, b, bias)
 
@@ -83,12 +82,14 @@ def tiled_product(
     buffers: Buffers,
     bias: Array | None = None,
     share: tuple[int, ...] | None = None,
+    transpose_b: bool = False,
 ) -> Array:
     """The accumulators of `a @ b`, with one core for each `share` of (m, n, k).
 
     Ragged edges are filled with zeros, and shares of K are added up, as atomic adds do.
     """
-    (m, k), n = a.shape, b.shape[1]
+    k_axis, n_axis = (1, 0) if transpose_b else (0, 1)
+    (m, k), n = a.shape, b.shape[n_axis]
     share_m, share_n, share_k = share or (m, n, k)
     down, across, deep = ceil_div(m, share_m), ceil_div(n, share_n), ceil_div(k, share_k)
     reach_m, reach_n, reach_k = blocks.reach(share_m, share_n, share_k)
@@ -96,8 +97,10 @@ def tiled_product(
         a, b = round_to(a, dtype), round_to(b, dtype)
     # A tile may overhang into the next share of M or N, whose results it drops, but not of K.
     a = pad_to_multiple(_spread(a, 1, share_k, reach_k), (down - 1) * share_m + reach_m, 0)
-    b = pad_to_multiple(_spread(b, 0, share_k, reach_k), (across - 1) * share_n + reach_n)
-    bias = None if bias is None else pad_to_multiple(bias, b.shape[1])
+    b = pad_to_multiple(
+        _spread(b, k_axis, share_k, reach_k), (across - 1) * share_n + reach_n, n_axis
+    )
+    bias = None if bias is None else pad_to_multiple(bias, b.shape[n_axis])
     # Zeros of the accumulators' type, which under shard_map vary wherever an operand does.
     corner = product(a[:1, :1], b[:1, :1], a.dtype)
     zero = jnp.zeros_like(corner if bias is None else corner + bias[:, :1].astype(corner.dtype))
@@ -105,7 +108,8 @@ def tiled_product(
     def one_core(core: Array, total: Array) -> Array:
         row, column = core % down * share_m, core // down % across * share_n
         own = _Share(row, column, core // (down * across) * reach_k, (share_m, share_n, share_k))
-        part = _core_product(a, b, bias, zero, dtype, own, blocks, buffers)[:share_m, :share_n]
+        part = _core_product(a, b, transpose_b, bias, zero, dtype, own, blocks, buffers)
+        part = part[:share_m, :share_n]
         if deep > 1:
             part += _cut(total, row, column, share_m, share_n)
         return _paste(total, part, row, column)
@@ -117,6 +121,7 @@ def tiled_product(
 def _core_product(
     a: Array,
     b: Array,
+    transpose_b: bool,
     bias: Array | None,
     zero: Array,
     dtype: DTypeLike,
@@ -132,6 +137,11 @@ def _core_product(
     )
     long_step, short_step = max(s.step_ka, s.step_kb), min(s.step_ka, s.step_kb)
 
+    def cut_b(b: Array, depth: Index, column: Index, height: int, width: int) -> Array:
+        if transpose_b:
+            return _cut(b, column, depth, width, height)
+        return _cut(b, depth, column, height, width)
+
     def load_a(tile: Array, first: Index) -> tuple[Array, Index]:
         height, width = s.step_m * s.base_m, s.step_ka * s.base_k
         loaded = _cut(a, share.row + tile * height, share.depth + first * s.base_k, height, width)
@@ -139,7 +149,9 @@ def _core_product(
 
     def load_b(tile: Array, first: Index) -> tuple[Array, Index]:
         height, width = s.step_kb * s.base_k, s.step_n * s.base_n
-        loaded = _cut(b, share.depth + first * s.base_k, share.column + tile * width, height, width)
+        loaded = cut_b(
+            b, share.depth + first * s.base_k, share.column + tile * width, height, width
+        )
         return buffers.hold("L1", "B", loaded, dtype, s.l1_slots[1]), first
 
     def first_value(column: Array) -> Array:
@@ -158,10 +170,10 @@ def _core_product(
             def instruction(at: Index, held: tuple[Any, Any], total: Array) -> Array:
                 (a_tile, a_first), (b_tile, b_first) = held
                 left = _cut(a_tile, i * s.base_m, (at - a_first) * s.base_k, s.base_m, s.base_k)
-                right = _cut(b_tile, (at - b_first) * s.base_k, j * s.base_n, s.base_k, s.base_n)
+                right = cut_b(b_tile, (at - b_first) * s.base_k, j * s.base_n, s.base_k, s.base_n)
                 buffers.hold("L0A", "A", left, dtype, s.l0_slots[0])
                 buffers.hold("L0B", "B", right, dtype, s.l0_slots[1])
-                total += product(left, right, left.dtype)
+                total += product(left, right, left.dtype, transpose_b)
                 return buffers.hold("L0C", "C", total, slots=s.l0_slots[2])
 
             def long_tile(first: Index, end: Index, total: Array) -> Array:

@@ -12,14 +12,11 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxcube.core import packing
 from jaxcube.core.arrays import as_array, is_traced
 from jaxcube.core.dtypes import parse_dtype
-from jaxcube.core.fusion import folded_max
 from jaxcube.core.integers import ceil_div, integer
 from jaxcube.devices import Device, resolve
 from jaxcube.kernels import mx
 from jaxcube.ops._arguments import PACKED, as_packed, one_of
 from jaxcube.ops._sharding import gathered, over_leading
-
-_WORTH_FOLDING = 2**16  # codes
 
 
 class Quantized(NamedTuple):
@@ -108,17 +105,10 @@ def _check_codes(codes: Any) -> None:
 
 
 def _any_outside(codes: Array) -> Array:
-    """Nonzero unless all are from -8 to 7."""
-    least = -8 if jnp.issubdtype(codes.dtype, jnp.signedinteger) else 0
-
-    def outside(some: Array) -> Array:
-        return ((some < least) | (some > 7)).astype(jnp.int8)
-
-    small = jax.export.is_symbolic_dim(codes.size) or codes.size < _WORTH_FOLDING
-    if small or any(jax.typeof(codes).sharding.spec):
-        return outside(codes).max(initial=0)
-    axis = int(np.argmax(np.minimum(codes.shape, 16)))  # the outermost that is long enough
-    return folded_max(outside, codes, 16, axis).max()
+    """Whether a value is below -8 or above 7."""
+    if codes.dtype != jnp.int8:  # the only integers that XLA reduces quickly
+        codes = jnp.clip(codes, max(jnp.iinfo(codes.dtype).min, -9), 8).astype(jnp.int8)
+    return (codes.min(initial=0) < -8) | (codes.max(initial=0) > 7)
 
 
 @partial(jax.jit, static_argnums=(1, 2))
