@@ -21,7 +21,7 @@ def random_inputs(shape, dtype, seed=0):
 
 
 def pack(codes):
-    nibbles = np.asarray(codes).astype(np.int64) % 16
+    nibbles = np.asarray(codes).astype(np.int16) % 16
     if nibbles.shape[-1] % 2:
         nibbles = np.concatenate([nibbles, np.zeros_like(nibbles[..., :1])], -1)
     return (nibbles[..., 0::2] + 16 * nibbles[..., 1::2]).astype(np.uint8)
@@ -29,7 +29,8 @@ def pack(codes):
 
 def unpack(packed):
     packed = np.asarray(packed).astype(np.int64)
-    nibbles = np.stack([packed % 16, packed // 16], -1).reshape(*packed.shape[:-1], -1)
+    nibbles = np.stack([packed % 16, packed // 16], -1)
+    nibbles = nibbles.reshape(*packed.shape[:-1], 2 * packed.shape[-1])
     return np.where(nibbles < 8, nibbles, nibbles - 16)
 
 
@@ -38,9 +39,14 @@ def transform(x, p1, p2):
     return (p1.astype(float) @ u.astype(float)).astype(F32)
 
 
+def keep_bits(x, bits, rounding=np.rint):
+    """With `bits` mantissa bits, after the leading one."""
+    fraction, exponent = np.frexp(np.asarray(x, F32))
+    return np.ldexp(rounding(fraction * 2.0 ** (bits + 1)), exponent - bits - 1).astype(F32)
+
+
 def eleven_bits(y):
-    fraction, exponent = np.frexp(y)
-    return np.ldexp(np.rint(fraction * 2048) / 2048, exponent).astype(F32)
+    return keep_bits(y, 10)
 
 
 def half(y):
@@ -79,17 +85,21 @@ def mx_exponent(largest, dst_type_max):
 
 
 def flat_quant_mx(x, p1, p2, dst_type_max=0):
-    """Codes `[K, M*N]` and scale bytes `[K, blocks/2, 2]`, for finite data."""
-    y = transform(x, p1, p2).reshape(len(x), -1)
+    """Codes `[K, M*N]` and scale bytes `[K, blocks/2, 2]`."""
+    size = x.shape[1] * x.shape[2]
+    y = transform(x, p1, p2).reshape(len(x), size)
     y = y if x.dtype == F32 else y.astype(BF16).astype(F32)
-    blocks = np.pad(y, ((0, 0), (0, -y.shape[1] % 64))).reshape(len(x), -1, 32)
-    exponents = np.vectorize(mx_exponent)(np.abs(blocks).max(-1), dst_type_max)
+    pairs = -(-size // 64)
+    blocks = np.pad(y, ((0, 0), (0, -size % 64))).reshape(len(x), 2 * pairs, 32)
+    finite = np.isfinite(blocks).all(-1)
+    blocks = np.where(finite[..., None], blocks, 0)
+    exponents = np.vectorize(mx_exponent, [int])(np.abs(blocks).max(-1), dst_type_max)
     z = blocks.astype(float) * 2.0 ** (127 - exponents[..., None])
     # Among equally near magnitudes, the first in this order is the one with an even code.
     order = np.array([0, 2, 4, 6, 1, 3, 5, 7])
     nearest = order[np.abs(np.abs(z)[..., None] - FP4[order]).argmin(-1)]
-    codes = (nearest + 8 * np.signbit(z)).reshape(len(x), -1)[:, : y.shape[1]]
-    return codes, exponents.reshape(len(x), -1, 2).astype(np.uint8)
+    codes = (nearest + 8 * np.signbit(z)).reshape(len(x), 64 * pairs)[:, :size]
+    return codes, np.where(finite, exponents, 255).reshape(len(x), pairs, 2).astype(np.uint8)
 
 
 def philox_block(key, counter, rounds):
@@ -109,3 +119,47 @@ def philox_words(key, counter, positions, rounds=10):
         philox_block(key, counter + int(i) // 4, rounds)[int(i) % 4] for i in np.ravel(positions)
     ]
     return np.array(words, np.uint32).reshape(np.shape(positions))
+
+
+def dequantize_mx(codes, exponents):
+    """From E2M1 codes `[K, size]`, 0 to 15, and scale bytes `[K, blocks/2, 2]`."""
+    values = np.where(codes < 8, 1, -1) * FP4[codes % 8]
+    powers = np.where(exponents == 255, np.nan, 2.0 ** (exponents.astype(int) - 127))
+    powers = powers.reshape(len(codes), 2 * exponents.shape[1]).repeat(32, 1)
+    return (values * powers[:, : codes.shape[1]]).astype(F32)
+
+
+def write_out(sums, dtype, scale=None, offset=None):
+    """The result of a product, from its exact sums."""
+    if dtype == np.int32:
+        return sums.astype(np.int32)
+    y = sums.astype(F32) * F32(1 if scale is None else scale)
+    if dtype in (np.int8, np.uint8):
+        y = np.rint(np.nan_to_num(y).clip(-256, 255)) + np.rint(0 if offset is None else offset)
+        y = y.clip(np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return y.astype(dtype)
+
+
+def clamp(x, low, high):
+    def above(a, b):
+        if x.dtype.kind in "iu":
+            return a > b
+        a, b = a.astype(float), b.astype(float)
+        return (a > b) | ((a == b) & np.signbit(b) & ~np.signbit(a))
+
+    y = np.where(above(low, x), low, x)
+    y = np.where(above(y, high), high, y)
+    return np.where(x != x, x, np.where(high != high, high, np.where(low != low, low, y)))
+
+
+def to_fractals(a, name, c0):
+    """Element by element. The first letter orders the fractals, and the second their elements."""
+    height, width = (16, c0) if name[1] == "Z" else (c0, 16)
+    row, column = np.indices(a.shape[-2:])
+    grid = -(-a.shape[-2] // height), -(-a.shape[-1] // width)
+    outer, inner = (row // height, column // width), (row % height, column % width)
+    if name[0] == "N":
+        grid, outer = grid[::-1], outer[::-1]
+    z = np.zeros((*a.shape[:-2], *grid, 16, c0), a.dtype)
+    z[(..., *outer, *(inner if name[1] == "Z" else inner[::-1]))] = a
+    return z
