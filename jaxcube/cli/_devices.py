@@ -1,7 +1,9 @@
 """`jaxcube devices`: the back ends that ops run on, and the chips that can be modelled."""
 
+import contextlib
 import dataclasses
 import json
+import sys
 from typing import Annotated, Any
 
 import typer
@@ -19,15 +21,17 @@ def devices(as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
     from jaxcube.devices import backends
 
+    with contextlib.redirect_stdout(sys.stderr):  # a plug-in may print as it loads
+        names = backends()
     chips = [_described(PlatformInfo.named(name)) for name in PlatformInfo.names()]
     if as_json:
-        typer.echo(json.dumps({"backends": backends(), "chips": chips}, indent=2))
+        typer.echo(json.dumps({"backends": names, "chips": chips}, indent=2))
         return
     console = Console(markup=False, highlight=False, emoji=False)
     table = Table(box=None, pad_edge=False)
     table.add_column("Back end", no_wrap=True)
     table.add_column(overflow="fold")
-    for name, description in backends().items():
+    for name, description in names.items():
         table.add_row(name, description)
     console.print(table, "")
 

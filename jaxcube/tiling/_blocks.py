@@ -8,13 +8,13 @@ import numpy as np
 from jaxcube.core.integers import Ints, round_up
 from jaxcube.tiling._buffers import (
     ACCUMULATOR_BYTES,
-    CONVERTS_IN_UB,
     SCALE_WORD_BYTES,
     accumulator_bytes,
     block_bytes,
     l1_room,
     uses_bias_table,
 )
+from jaxcube.tiling._chips import CONVERTS_IN_UB
 from jaxcube.tiling._problem import SECTOR
 from jaxcube.tiling._request import Bounds, Request
 from jaxcube.tiling._table import SHARES, Table, cross, distinct, evenly, shares_within

@@ -10,14 +10,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxcube.core.integers import FRACTAL, Ints, ceil_div, round_up
+from jaxcube.tiling._chips import CONVERTS_IN_UB, OLDEST_FAMILIES
 from jaxcube.tiling._problem import SECTOR, Operand, Problem
 from jaxcube.tiling._record import CubeTiling
 from jaxcube.tiling._sides import sides
 
 ACCUMULATOR_BYTES = 4
 SCALE_WORD_BYTES = 8
-CONVERTS_IN_UB = ("910", "310P", "310B")
-_HAS_BIAS_TABLE = ("310B", "910B", "950")
 _UB_BANKS = 16
 
 
@@ -54,7 +53,7 @@ def l1_room(base_n: Ints, problem: Problem) -> Ints:
 
 
 def uses_bias_table(is_bias: int, problem: Problem) -> bool:
-    return bool(is_bias) and problem.platform.family in _HAS_BIAS_TABLE
+    return bool(is_bias) and problem.platform.family not in OLDEST_FAMILIES
 
 
 def buffers(t: Any, problem: Problem) -> dict[str, BufferUse]:
@@ -90,7 +89,7 @@ def _ub_bytes(t: Any, problem: Problem) -> Ints:
             _, row = operand.as_stored(side.share, t.single_core_k)
             is_ragged = (side.pitch % operand.c0 != 0) | (row % operand.c0 != 0)
             mending.append(is_ragged * rows * SECTOR)
-    if problem.platform.family == "310B" or problem.out_in_ub:
+    if problem.platform.family not in OLDEST_FAMILIES or problem.out_in_ub:
         return _largest(mending)
     ragged_result = problem.out_format == "ND" and t.n % problem.out_c0 != 0
     return _largest(mending) + _result_block_bytes(t, problem) + ragged_result * SECTOR

@@ -2,13 +2,9 @@
 
 import dataclasses
 from collections.abc import Sequence
-from enum import IntEnum
-from typing import Any, NamedTuple, TypeVar
-
-import numpy as np
+from typing import Any
 
 from jaxcube.core.dtypes import parse_dtype
-from jaxcube.core.errors import UnsupportedError
 from jaxcube.core.integers import FRACTAL, integer
 from jaxcube.tiling._batch import require_batch
 from jaxcube.tiling._enums import (
@@ -18,7 +14,9 @@ from jaxcube.tiling._enums import (
     MatrixMadType,
     MatrixTraverse,
     TPosition,
+    member,
 )
+from jaxcube.tiling._matrix import IN_L1, IN_UB, Matrix, require_positions
 from jaxcube.tiling._options import DEFAULT_CHIP, describe, flag
 from jaxcube.tiling._plan import plan
 from jaxcube.tiling._platform import PlatformInfo, as_platform
@@ -27,20 +25,6 @@ from jaxcube.tiling._record import C_NAMES, INT32_MIN, CubeTiling
 from jaxcube.tiling._request import AXES, Bounds
 
 UNSET = -1
-_Enum = TypeVar("_Enum", bound=IntEnum)
-_IN_L1 = (TPosition.TSCM, TPosition.A1, TPosition.B1, TPosition.SPM)
-_IN_UB = (TPosition.VECIN, TPosition.VECOUT, TPosition.VECCALC)
-
-
-class _Matrix(NamedTuple):
-    pos: TPosition = TPosition.GM
-    format: CubeFormat = CubeFormat.ND
-    data_type: DataType = DataType.DT_FLOAT
-    transposed: bool = False
-
-    @property
-    def dtype(self) -> np.dtype:
-        return parse_dtype(self.data_type.name)
 
 
 class MatmulApiTilingBase:
@@ -52,7 +36,7 @@ class MatmulApiTilingBase:
 
     def __init__(self, platform: PlatformInfo | str | None = None) -> None:
         self._platform = as_platform(DEFAULT_CHIP if platform is None else platform)
-        self._a = self._b = self._c = self._bias_type = _Matrix()
+        self._a = self._b = self._c = self._bias_type = Matrix()
         self._shape: tuple[int, ...] = (UNSET,) * 3
         self._fixed = [UNSET] * 3
         self._org_shape: tuple[int, ...] | None = None
@@ -67,19 +51,19 @@ class MatmulApiTilingBase:
     def set_a_type(
         self, pos: TPosition, type: CubeFormat, data_type: DataType, is_trans: bool = False
     ) -> None:
-        self._a = _matrix(pos, type, data_type, is_trans)
+        self._a = Matrix.of(pos, type, data_type, is_trans)
 
     def set_b_type(
         self, pos: TPosition, type: CubeFormat, data_type: DataType, is_trans: bool = False
     ) -> None:
-        self._b = _matrix(pos, type, data_type, is_trans)
+        self._b = Matrix.of(pos, type, data_type, is_trans)
 
     def set_c_type(self, pos: TPosition, type: CubeFormat, data_type: DataType) -> None:
-        self._c = _matrix(pos, type, data_type)
+        self._c = Matrix.of(pos, type, data_type)
 
     def set_bias_type(self, pos: TPosition, type: CubeFormat, data_type: DataType) -> None:
         """Describes the bias; `set_bias` turns it on."""
-        self._bias_type = _matrix(pos, type, data_type)
+        self._bias_type = Matrix.of(pos, type, data_type)
 
     def set_bias(self, is_bias: bool = False) -> None:
         self._bias = flag("is_bias", is_bias)
@@ -88,15 +72,15 @@ class MatmulApiTilingBase:
 
     def set_dequant_type(self, dequant_type: DequantType) -> None:
         """TENSOR keeps room in L1 for one scale for each column."""
-        self._per_column_scale = _member(DequantType, dequant_type) == DequantType.TENSOR
+        self._per_column_scale = member(DequantType, dequant_type) == DequantType.TENSOR
 
     def set_mad_type(self, mad_type: MatrixMadType) -> None:
         """HF32 plans float32 inputs for the cube's faster rate; other inputs are unaffected."""
-        self._hf32 = _member(MatrixMadType, mad_type) == MatrixMadType.HF32
+        self._hf32 = member(MatrixMadType, mad_type) == MatrixMadType.HF32
 
     def set_traverse(self, traverse: MatrixTraverse) -> None:
         orders = {MatrixTraverse.FIRSTM: 0, MatrixTraverse.FIRSTN: 1}
-        self._iterate_order = orders.get(_member(MatrixTraverse, traverse))
+        self._iterate_order = orders.get(member(MatrixTraverse, traverse))
 
     def set_shape(self, m: int, n: int, k: int) -> None:
         """The product to tile. An axis of -1 has its original size."""
@@ -133,7 +117,7 @@ class MatmulApiTilingBase:
         for axis, size in enumerate(int32s(base_m=base_m, base_n=base_n, base_k=base_k)):
             if size == UNSET:
                 continue
-            rule, unit = ("A1", FRACTAL) if axis < 2 else ("A2", c0(self._a.dtype))
+            rule, unit = ("A1", FRACTAL) if axis < 2 else ("A2", c0(parse_dtype(self._a.dtype)))
             if size % unit:
                 raise ValueError(
                     f"rule {rule}: base{AXES[axis]} is {size}, but must be a multiple of {unit}"
@@ -204,7 +188,8 @@ class MatmulApiTilingBase:
     def get_tiling(self) -> CubeTiling:
         """Plan under the settings so far. The builder can be changed and asked again."""
         self._last = None
-        self._require_positions()
+        bias = self._bias_type if self._bias else None
+        require_positions(self._a, self._b, self._c, bias, self._platform)
         options = self.options()
         m, n, k = options.pop("shape")
         tiling = plan(m, n, k, **options, **self._choices())
@@ -226,15 +211,15 @@ class MatmulApiTilingBase:
             "bias": self._bias,
             "bias_dtype": self._bias_type.dtype if self._bias else None,
             "per_column_scale": self._per_column_scale,
-            "hf32": self._hf32 and a.dtype == np.float32,
+            "hf32": self._hf32 and a.dtype == DataType.DT_FLOAT,
             "transpose_a": a.transposed,
             "transpose_b": b.transposed,
             "a_format": a.format,
             "b_format": b.format,
             "out_format": c.format,
-            "a_in_l1": a.pos in _IN_L1,
-            "b_in_l1": b.pos in _IN_L1,
-            "out_in_ub": c.pos in _IN_UB,
+            "a_in_l1": a.pos in IN_L1,
+            "b_in_l1": b.pos in IN_L1,
+            "out_in_ub": c.pos in IN_UB,
         }
 
     def _choices(self) -> dict[str, Any]:
@@ -266,26 +251,6 @@ class MatmulApiTilingBase:
         self._batch_fields |= zip(fields, int32s(b=b, s=s, n=n, g=g, d=d), strict=True)
         self._normal_batch = False
 
-    def _require_positions(self) -> None:
-        outside_l1 = [TPosition.GM, *_IN_UB]
-        anywhere = [*outside_l1, *_IN_L1]
-        places = [
-            ("A", self._a, anywhere),
-            ("B", self._b, anywhere),
-            ("C", self._c, [*outside_l1, TPosition.TSCM]),
-        ]
-        if self._bias:
-            old_chip = self._platform.family in ("910", "310P")
-            places.append(("the bias", self._bias_type, outside_l1 if old_chip else anywhere))
-            if self._bias_type.format != CubeFormat.ND:
-                raise ValueError(f"the bias must be ND, got {self._bias_type.format.name}")
-        for name, matrix, allowed in places:
-            if matrix.pos not in allowed:
-                raise UnsupportedError(
-                    f"{name} cannot be at {matrix.pos.name} on {self._platform.soc_version}; "
-                    f"it can be at {', '.join(pos.name for pos in allowed)}"
-                )
-
 
 def int32s(**values: int) -> tuple[int, ...]:
     return tuple(integer(name, value, INT32_MIN) for name, value in values.items())
@@ -309,20 +274,3 @@ def choices(
         except ValueError as error:
             raise ValueError(f"the range of {name}: {error}") from None
     return sizes
-
-
-def _member(enum: type[_Enum], value: Any) -> _Enum:
-    """A member, its name or its number. A member of another enum means swapped arguments."""
-    for name, member in enum.__members__.items():
-        if value is member or (type(value) in (str, int) and value in (name, member.value)):
-            return member
-    raise ValueError(f"expected a {enum.__name__} ({', '.join(enum.__members__)}), got {value!r}")
-
-
-def _matrix(pos: Any, format: Any, data_type: Any, transposed: bool = False) -> _Matrix:
-    return _Matrix(
-        _member(TPosition, pos),
-        _member(CubeFormat, format),
-        _member(DataType, data_type),
-        flag("is_trans", transposed),
-    )

@@ -23,6 +23,9 @@ CUBE_RATES = {
 HF32_RATE = 2048
 HF32_MANTISSA_BITS = {"910B": 11, "950": 10}
 
+OLDEST_FAMILIES = ("910", "310P")  # with no fixpipe, no bias table and no bfloat16
+CONVERTS_IN_UB = (*OLDEST_FAMILIES, "310B")  # between ND and the cube's formats
+
 _COLUMNS = (
     *("family", "l1_size", "l0c_size", "ub_size", "bt_size", "fixpipe_size", "reserved_size"),
     *("l1_to_l0a_rate", "l1_to_l0b_rate", "l2_read_rate", "l2_write_rate", "ddr_rate"),

@@ -32,6 +32,7 @@ def write(path: str | os.PathLike[str], raw: bytes) -> None:
     try:
         partial.write_bytes(raw)
         if target.exists():
+            target.open("ab").close()  # which refuses a file that is write-protected
             shutil.copymode(target, partial)
         partial.replace(target)
     except OSError as error:

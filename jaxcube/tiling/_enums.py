@@ -1,6 +1,9 @@
 """The enums of Ascend C's `matmul_tiling` namespace, with its names and numbers."""
 
 from enum import IntEnum
+from typing import Any, TypeVar
+
+_Enum = TypeVar("_Enum", bound=IntEnum)
 
 
 class DataType(IntEnum):
@@ -104,3 +107,11 @@ class SocVersion(IntEnum):
     ASCEND310P = 2
     ASCEND310B = 3
     ASCEND910_95 = 4
+
+
+def member(enum: type[_Enum], value: Any) -> _Enum:
+    """A member, its name or its number. A member of another enum means swapped arguments."""
+    for name, each in enum.__members__.items():
+        if value is each or (type(value) in (str, int) and value in (name, each.value)):
+            return each
+    raise ValueError(f"expected a {enum.__name__} ({', '.join(enum.__members__)}), got {value!r}")

@@ -3,7 +3,7 @@
 Either both operands stream through it along K, or one is held across all of K, so that it is read
 only once, and the other gets the room that is left.
 
-Recipes are columns and candidates are rows, so the arithmetic broadcasts to [recipe, candidate].
+Arrays are [candidate], or [recipe, 1], so the arithmetic broadcasts to [recipe, candidate].
 """
 
 import itertools

@@ -8,7 +8,7 @@ import numpy as np
 from jaxcube.core.dtypes import parse_dtype
 from jaxcube.core.errors import UnsupportedError
 from jaxcube.core.integers import integer
-from jaxcube.tiling._chips import CUBE_RATES
+from jaxcube.tiling._chips import CUBE_RATES, OLDEST_FAMILIES
 from jaxcube.tiling._platform import PlatformInfo, as_platform
 from jaxcube.tiling._problem import Operand, Problem
 
@@ -113,10 +113,10 @@ def flag(name: str, value: Any) -> bool:
 
 
 def _choice(name: str, value: Any, choices: tuple[str, ...]) -> str:
-    text = str(getattr(value, "name", value)).upper()  # a CubeFormat is welcome
-    if text not in choices:
-        raise ValueError(f"{name} must be one of {', '.join(choices)}; got {text!r}")
-    return text
+    given = getattr(value, "name", value)  # a CubeFormat is welcome
+    if (choice := str(given).strip().upper()) not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(choices)}; got {given!r}")
+    return choice
 
 
 def _dtype_among(name: str, dtype: Any, allowed: tuple[str, ...], context: str) -> np.dtype:
@@ -159,7 +159,7 @@ def _result_and_bias_types(family: str, dtype: str) -> tuple[tuple[str, ...], tu
     if dtype == "int8":
         extra = {"310B": (), "950": (*eight_bit, "bfloat16")}.get(family, eight_bit)
         return ("int32", "float16", *extra), ("int32",)
-    if family in ("910", "310P"):
+    if family in OLDEST_FAMILIES:
         return ("float32", "float16", *eight_bit), ("float32",)
     floats = ("float32", "float16", "bfloat16")
     results = floats if dtype == "float32" else floats + eight_bit

@@ -1,7 +1,6 @@
 """The record that a host tiler hands to a matmul kernel: Ascend C's TCubeTiling."""
 
 import dataclasses
-import operator
 import struct
 from collections.abc import Mapping
 from typing import Any, Self
@@ -84,7 +83,7 @@ class CubeTiling:
 
     def to_bytes(self) -> bytes:
         """The 200 bytes that a kernel reads."""
-        return _LAYOUT.pack(*_values(self))
+        return _LAYOUT.pack(*vars(self).values())
 
     @classmethod
     def from_bytes(cls, raw: bytes) -> Self:
@@ -97,7 +96,7 @@ class CubeTiling:
 
     def to_dict(self) -> dict[str, int]:
         """Every field under its name in the C struct, such as "singleCoreM"."""
-        return dict(zip(C_NAMES.values(), _values(self), strict=True))
+        return dict(zip(C_NAMES.values(), vars(self).values(), strict=True))
 
     @classmethod
     def from_dict(cls, values: Mapping[str, int]) -> Self:
@@ -143,4 +142,3 @@ _FIELDS = dataclasses.fields(CubeTiling)
 _REQUIRED = [field.name for field in _FIELDS if field.default is dataclasses.MISSING]
 C_NAMES = {field.name: name for field, name in zip(_FIELDS, _ALL_NAMES.split(", "), strict=True)}
 _FIELD_OF = {_letters(field): field for field in C_NAMES}
-_values = operator.attrgetter(*C_NAMES)

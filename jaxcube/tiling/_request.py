@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxcube.core.integers import FRACTAL, INT32_MAX, Ints, integer, round_up
 from jaxcube.tiling._buffers import ACCUMULATOR_BYTES, block_bytes
+from jaxcube.tiling._chips import OLDEST_FAMILIES
 from jaxcube.tiling._options import flag
 from jaxcube.tiling._problem import Operand, Problem
 
@@ -142,7 +143,7 @@ def _cut_multiples(problem: Problem) -> tuple[int, int, int]:
 
     m, n = of(problem.a), of(problem.b)
     # Chips without a fixpipe write whole 32-byte sectors, and would overwrite a neighbour's.
-    if problem.out_format == "NZ" or problem.platform.family in ("910", "310P"):
+    if problem.out_format == "NZ" or problem.platform.family in OLDEST_FAMILIES:
         n = max(n, FRACTAL, problem.out_c0)
     if problem.out_format == "NZ":
         m = max(m, FRACTAL)

@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 
 from jaxcube.core.integers import FRACTAL, Ints
-from jaxcube.tiling._buffers import CONVERTS_IN_UB, conversion_bytes
+from jaxcube.tiling._buffers import conversion_bytes
+from jaxcube.tiling._chips import CONVERTS_IN_UB
 from jaxcube.tiling._cost import Cost, Floats, Work, cost, l0_is_double
 from jaxcube.tiling._problem import Problem
 from jaxcube.tiling._request import Request

@@ -33,7 +33,8 @@ def search(request: Request) -> dict[str, int] | None:
     grids = core_grids(request)
     if not length(grids):
         return None
-    if rough := ranked_blocks(grids, FEW_BLOCKS):  # a small L1 may hold none of these
+    # A small L1 may hold none of the few blocks. The grids then stay in their own order.
+    if length(grids) > _GRIDS_KEPT and (rough := ranked_blocks(grids, FEW_BLOCKS)):
         grids = distinct(rough, SHARES)
     blocks = ranked_blocks(select(grids, slice(_GRIDS_KEPT)), MANY_BLOCKS)
     if blocks is None:
