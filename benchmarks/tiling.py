@@ -1,14 +1,11 @@
-"""The planner against the vendor's recorded tilings, its own speed, and the model's error.
+"""The planner against the vendor's recorded tilings, and the model's error.
 
 Run `python -m benchmarks.tiling`. The first table needs ../shared/data/vendor_tilings.json.
 """
 
-import dataclasses
 import json
-import random
 import re
 import statistics
-import time
 from collections import defaultdict
 from pathlib import Path
 
@@ -154,22 +151,10 @@ def other_timings():
             yield f"PyTorch {size}^3, {dtype}", 2e-6 * size**3 / rate, modelled
 
 
-def planning_times(count=600):
-    """Milliseconds for one call of `plan`, on random problems with sides from 1 to 2^20."""
-    rng = random.Random(0)
-    for _ in range(count):
-        chip = PlatformInfo.named(rng.choice(["910B2", "910B4", "950", "310P3", "310B1", "910A"]))
-        if rng.random() < 0.2:
-            chip = dataclasses.replace(chip, l1_size=rng.choice([4, 32, 128]) * 1024)
-        shape = [round(2 ** rng.uniform(0, 20)) for _ in range(3)]
-        options = {flag: rng.random() < 0.4 for flag in ("transpose_b", "bias", "split_k")}
-        options["cores"] = rng.choice([None, None, None, 1, chip.vector_cores])
-        dtype = rng.choice(chip.matmul_dtypes)
-        if dtype.name == "int4" or chip.family == "310P":
-            shape = [-(-size // 8) * 8 for size in shape]
-        start = time.perf_counter()
-        tiling.plan(*shape, dtype, chip, **options)
-        yield 1e3 * (time.perf_counter() - start)
+def print_model_errors():
+    print_row("Published timing", "Measured us", "Model us", "Error", header=True)
+    for name, measured, modelled in (*tuning_example(), *other_timings()):
+        print_row(name, float(measured), modelled, f"{round(100 * modelled / measured) - 100:+}%")
 
 
 def main():
@@ -186,14 +171,8 @@ def main():
     else:
         print(f"No comparison with the vendor: {VENDOR_TILINGS} is absent.")
 
-    times = list(planning_times())
     print()
-    print_row("Plans", "Median ms", "Worst ms", header=True)
-    print_row(len(times), statistics.median(times), max(times))
-    print()
-    print_row("Published timing", "Measured us", "Model us", "Error", header=True)
-    for name, measured, modelled in (*tuning_example(), *other_timings()):
-        print_row(name, float(measured), modelled, f"{modelled / measured - 1:+.0%}")
+    print_model_errors()
 
 
 if __name__ == "__main__":
