@@ -98,11 +98,7 @@ def _branch(
 
 @jax.jit
 def _error(linears: list[Linear], x: jax.Array, wanted: list[jax.Array]) -> jax.Array:
-    error = jnp.concatenate([y - linear(x) for linear, y in zip(linears, wanted, strict=True)], 1)
-    # A window's first token is a hundred times the others, and now and then so is a later one.
-    # One such error would drown all the rest, and turn the correction wild.
-    sizes = jnp.linalg.norm(error, axis=1, keepdims=True)
-    return jnp.where(sizes > HUGE * jnp.median(sizes), 0, error).at[0].set(0)
+    return jnp.concatenate([y - linear(x) for linear, y in zip(linears, wanted, strict=True)], 1)
 
 
 def refine(config: Config, block: Block, stream: Stream, steps: int) -> Moves:

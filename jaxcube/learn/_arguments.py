@@ -7,43 +7,70 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
+from jaxcube.core.arrays import as_array, is_traced
+from jaxcube.core.dtypes import parse_dtype
 from jaxcube.devices import default_device
 
+_FLOATS = frozenset(map(np.dtype, (jnp.float16, jnp.bfloat16, jnp.float32)))
 
-def floats(name: str, value: Any) -> Array:
+
+def array(name: str, value: Any) -> Any:
+    """`value` as a NumPy or JAX array. It may be a torch tensor, with a gradient or in bfloat16."""
+    if not hasattr(value, "detach"):
+        return as_array(name, value)
+    if str(value.dtype) == "torch.bfloat16":  # which torch cannot hand to NumPy
+        return value.float().numpy(force=True).astype(jnp.bfloat16)
+    return value.numpy(force=True)
+
+
+def floats(name: str, value: Any) -> Any:
     """`value` as a float16, bfloat16 or float32 array. Float64 counts as float32."""
-    array = value if isinstance(value, Array) else np.asarray(value)
-    if array.dtype not in (jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64):
-        raise TypeError(f"{name} must be float16, bfloat16 or float32, got {array.dtype}")
-    return jnp.asarray(array, jnp.float32 if array.dtype == jnp.float64 else array.dtype)
+    value = array(name, value)
+    return value if value.dtype in _FLOATS else value.astype(float_dtype(value.dtype, name))
 
 
-def finite(name: str, value: Any) -> Array:
-    array = floats(name, value)
-    if not np.isfinite(values := np.asarray(array)).all():
+def float_dtype(dtype: Any, name: str = "dtype") -> np.dtype:
+    dtype = dtype if isinstance(dtype, np.dtype) else parse_dtype(dtype, name)
+    if dtype not in _FLOATS and dtype != np.float64:
+        raise TypeError(f"{name} must be float16, bfloat16 or float32, got {dtype}")
+    return dtype if dtype in _FLOATS else np.dtype(np.float32)
+
+
+def finite(name: str, value: Any) -> np.ndarray:
+    """Finite floats on the host, where cutting and padding them compiles nothing."""
+    if is_traced(value):
+        raise TypeError(f"{name} is traced, but its values are needed: call this outside jit")
+    values = np.asarray(floats(name, value))
+    if not np.isfinite(values).all():
         index = [int(i) for i in np.argwhere(~np.isfinite(values))[0]]
         raise ValueError(
             f"{name} must be finite, with no NaN or infinity; got {values[*index]} at {index}"
         )
-    return array
+    return values
 
 
-def tokens(name: str, value: Any, width: int | None = None) -> Array:
+def tokens(name: str, value: Any, width: int | None = None) -> np.ndarray:
     """Finite activations `[..., width]` as a matrix."""
     x = finite(name, value)
     if x.ndim == 0 or x.shape[-1] == 0 or width not in (None, x.shape[-1]):
-        raise ValueError(f"{name} must be [tokens, {width or 'in'}], got shape {x.shape}")
+        raise ValueError(f"{name} must be [..., {width or 'in'}], got shape {x.shape}")
     return x.reshape(-1, x.shape[-1])
 
 
-def weight(name: str, value: Any, width: int) -> Array:
-    """A finite weight `[out, width]` in float32."""
+def weight(name: str, value: Any, width: int) -> np.ndarray:
+    """A finite weight `[out, width]`."""
     w = finite(name, value)
-    if w.ndim != 2 or w.shape[1] != width or not len(w):
-        raise ValueError(f"{name} must be [out, {width}] to match the input, got shape {w.shape}")
-    return w.astype(jnp.float32)
+    weight_shape(name, w.shape, width)
+    return w
+
+
+def weight_shape(name: str, shape: tuple[int, ...], width: int) -> None:
+    if len(shape) != 2 or shape[1] != width or not shape[0]:
+        advice = "; transpose a weight that is [in, out]" if shape[:-1] == (width,) else ""
+        raise ValueError(
+            f"{name} must be [out, {width}] to match the input, got shape {shape}{advice}"
+        )
 
 
 def ties(value: Any, width: int) -> np.ndarray:
@@ -56,18 +83,6 @@ def ties(value: Any, width: int) -> np.ndarray:
             f"ties must be from 0 to {width - 1}, got {sources.min()} to {sources.max()}"
         )
     return sources.astype(np.int32)
-
-
-def count(name: str, value: Any, least: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, int | np.integer):
-        raise TypeError(f"{name} must be an integer, got {value!r}")
-    if value < least:
-        raise ValueError(f"{name} must be at least {least}, got {value}")
-    return int(value)
-
-
-def is_traced(tree: Any) -> bool:
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
 @contextlib.contextmanager

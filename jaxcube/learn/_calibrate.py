@@ -1,6 +1,8 @@
 """From a weight and its input to a W4A4 layer."""
 
+import functools
 import math
+import numbers
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -10,15 +12,18 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxcube.core.integers import integer
 from jaxcube.learn import _arguments as check
+from jaxcube.learn._chunks import chunks, padded
 from jaxcube.learn._closed_form import CLIP, closed_form
 from jaxcube.learn._layers import QuantLinear
 from jaxcube.learn._refine import descend, log_noise, search_clip
 from jaxcube.learn._rounding import for_noisy_input, quantize, row_clips, weight_rows
-from jaxcube.learn._statistics import Sample, Statistics, chunks
-from jaxcube.learn._transform import Transform, check_invertible, deployable
+from jaxcube.learn._statistics import Sample, Statistics, batches
+from jaxcube.learn._transform import Transform, deployable, invertible, single
 from jaxcube.ops import Quantized, quant_matmul
 
+_MOST_STEPS = 10**6
 _SEARCH_TOKENS = 256
 
 
@@ -55,47 +60,54 @@ def calibrate(
             into the single output that feeds them, as under grouped-query attention.
         start: a transform to start from, in place of the closed form.
     """
-    steps = check.count("steps", steps, 0)
-    if not 0 < learning_rate < math.inf:
-        raise ValueError(f"learning_rate must be positive and finite, got {learning_rate}")
-    statistics = x if isinstance(x, Statistics) else Statistics.of(x)
+    steps = integer("steps", steps, 0, _MOST_STEPS)
+    if not (isinstance(learning_rate, numbers.Real) and 0 < float(learning_rate) < math.inf):
+        raise ValueError(f"learning_rate must be positive and finite, got {learning_rate!r}")
+    width, stream = (x.width, iter(())) if isinstance(x, Statistics) else batches(x)
+    weights, biases = _linears(w, bias, width)
+    tied = None if ties is None else check.ties(ties, width)
+    start = None if start is None else _checked_start(start, width)
+    empty = x if isinstance(x, Statistics) else Statistics.empty(width)
+    statistics = functools.reduce(Statistics.add, stream, empty)
     if not statistics.count:
         raise ValueError("x must hold at least one token, got none")
-    width = statistics.width
-    names, weights, biases = _linears(w, bias, width)
-    tied = None if ties is None else jnp.asarray(check.ties(ties, width))
 
-    # Each weight counts alike, and none is so large or small that its squares leave float32.
-    units = [_unit(weight) for weight in weights]
-    stacked = jnp.concatenate([weight / unit for weight, unit in zip(weights, units, strict=True)])
-    ends = np.cumsum([len(weight) for weight in weights])
-
+    ends = np.cumsum([len(weight) for weight in weights.values()])
     with check.offline():
-        if start is None:
-            start = closed_form(statistics, stacked, tied, channel_scale)
-        else:
-            start = _checked_start(start, width)
-        transforms = [start]
+        stacked, units = _stacked(list(weights.values()))
+        transforms = [start or closed_form(statistics, stacked, tied, bool(channel_scale))]
         if steps:
-            sample = statistics.sample()
-            transforms.append(descend(start, stacked, sample, tied, learning_rate, steps))
-        candidates = list(_candidates(transforms, stacked, statistics, search, gptq))
-        if isinstance(x, np.ndarray | Array):
-            tokens = check.floats("x", x).reshape(-1, width)
-            best = _best(
-                candidates, stacked, ends, Sample(tokens, jnp.ones(len(tokens), "float32"))
-            )
-        else:
-            best = _best(candidates, stacked, ends, statistics.sample())
+            rate, sample = float(learning_rate), statistics.sample()
+            transforms.append(descend(transforms[0], stacked, sample, tied, rate, steps))
+        best, *others = _candidates(transforms, stacked, statistics, search, gptq)
+        if others:
+            best = _best([best, *others], stacked, ends, _judged_on(x, statistics))
 
-    values, scales = (jnp.split(part, ends[:-1]) for part in best.weight)
-    layers = [
-        QuantLinear(best.transform, Quantized(values[i], scales[i] * units[i]), biases[i])
-        for i in range(len(names))
-    ]
+    values, scales = (np.split(np.asarray(part), ends[:-1]) for part in best.weight)
+    layers = {}
+    for key, codes, scale, unit in zip(weights, values, scales, np.asarray(units), strict=True):
+        parts = jax.device_put((Quantized(codes, scale * unit), biases[key]))
+        layers[key] = QuantLinear(best.transform, *parts)
     if isinstance(w, Mapping):
-        return dict(zip(names, layers, strict=True))
-    return layers[0] if names == [None] else tuple(layers) if isinstance(w, tuple) else layers
+        return layers
+    return (
+        layers[None]
+        if None in layers
+        else (tuple if isinstance(w, tuple) else list)(layers.values())
+    )
+
+
+@jax.jit
+def _stacked(weights: list[Array]) -> tuple[Array, Array]:
+    """The weights in units in which each counts alike, and whose squares float32 holds."""
+
+    def unit(w: Array) -> Array:
+        largest = jnp.abs(w).max()
+        return jnp.where(largest > 0, largest * jnp.sqrt(jnp.square(w / largest).mean()), 1)
+
+    weights = [w.astype(jnp.float32) for w in weights]
+    units = [unit(w) for w in weights]
+    return jnp.concatenate([w / u for w, u in zip(weights, units, strict=True)]), jnp.stack(units)
 
 
 def _candidates(
@@ -117,23 +129,33 @@ def _candidates(
             yield QuantLinear(transform, quantize(rows, clips, feedback))
 
 
+def _judged_on(x: Any, statistics: Statistics) -> Sample:
+    """Every token of an array, and else the sample, on the host."""
+    if hasattr(x, "shape"):
+        tokens = np.asarray(check.floats("x", x)).reshape(-1, statistics.width)
+        return Sample(tokens, np.ones(len(tokens), np.float32))
+    return jax.tree.map(lambda a: np.asarray(a)[: int(statistics.count)], statistics.sample())
+
+
 def _best(candidates: list[QuantLinear], w: Array, ends: np.ndarray, sample: Sample) -> QuantLinear:
     """The least noisy of the candidates that serve every weight as well as the first one does."""
-    if len(candidates) == 1:
-        return candidates[0]
     by_token: list[list[np.ndarray]] = [[] for _ in candidates]
     by_row = np.zeros((len(candidates), len(w)))
     for size, chunk in chunks(sample):
-        wanted = jnp.inner(chunk.x.astype(jnp.float32), w)
+        wanted = _exact(chunk.x, w)
         for i, candidate in enumerate(candidates):
             tokens, rows = _squared_errors(candidate, chunk, wanted)
             by_token[i].append(np.asarray(tokens)[:size])
             by_row[i] += np.asarray(rows)
     by_weight = np.add.reduceat(by_row, [0, *ends[:-1]], axis=1)
     allowed = [0, *np.flatnonzero((by_weight <= by_weight[0]).all(1))]
-    return candidates[
-        min(allowed, key=lambda i: float(log_noise(np.concatenate(by_token[i]), sample.weights)))
-    ]
+    noise = [float(log_noise(padded(np.concatenate(e)), padded(sample.weights))) for e in by_token]
+    return candidates[min(allowed, key=noise.__getitem__)]
+
+
+@jax.jit
+def _exact(x: Array, w: Array) -> Array:
+    return x.astype(jnp.float32) @ w.T
 
 
 @jax.jit
@@ -142,25 +164,24 @@ def _squared_errors(layer: QuantLinear, sample: Sample, wanted: Array) -> tuple[
     return errors.sum(1), sample.weights @ errors
 
 
-def _linears(w: Any, bias: Any, width: int) -> tuple[list[Any], list[Array], list[Array | None]]:
-    """The keys of the weights (None for a lone one), and the weights and biases, checked."""
-    weights, biases = _by_key(w), _by_key(bias, 1)
+def _linears(w: Any, bias: Any, width: int) -> tuple[dict[Any, Any], dict[Any, Any]]:
+    """The weights and the biases, checked, by key. That of a lone weight is None."""
+    weights, biases = _by_key(w, 2), {} if bias is None else _by_key(bias, 1)
     if not weights:
         raise ValueError("w must hold at least one weight, got none")
-    if bias is not None and not biases.keys() <= weights.keys():
+    if not biases.keys() <= weights.keys():
         raise ValueError("bias must have the form of w: one for each weight, or None")
-    checked: list[Array | None] = []
-    for key in weights:
+    for key, weight in weights.items():
         suffix = "" if key is None else f"[{key!r}]"
-        weights[key] = check.weight(f"w{suffix}", weights[key], width)
-        b = None if biases.get(key) is None else check.finite(f"bias{suffix}", biases[key])
-        if b is not None and b.shape != weights[key].shape[:1]:
-            raise ValueError(f"bias{suffix} must be [{len(weights[key])}], got shape {b.shape}")
-        checked.append(b)
-    return list(weights), list(weights.values()), checked
+        weights[key] = weight = check.weight(f"w{suffix}", weight, width)
+        if (b := biases.setdefault(key)) is not None:
+            biases[key] = b = check.finite(f"bias{suffix}", b).copy()  # the layer keeps it
+            if b.shape != weight.shape[:1]:
+                raise ValueError(f"bias{suffix} must be [{len(weight)}], got shape {b.shape}")
+    return weights, biases
 
 
-def _by_key(value: Any, rank: int = 2) -> dict[Any, Any]:
+def _by_key(value: Any, rank: int) -> dict[Any, Any]:
     if isinstance(value, Mapping):
         return dict(value)
     if isinstance(value, Sequence) and all(v is None or np.ndim(v) >= rank for v in value):
@@ -168,20 +189,12 @@ def _by_key(value: Any, rank: int = 2) -> dict[Any, Any]:
     return {None: value}
 
 
-@jax.jit
-def _unit(w: Array) -> Array:
-    largest = jnp.abs(w).max()
-    return jnp.where(largest > 0, largest * jnp.sqrt(jnp.square(w / largest).mean()), 1)
-
-
 def _checked_start(start: Transform, width: int) -> Transform:
-    if not isinstance(start, Transform):
-        raise TypeError(f"start must be a Transform, got {type(start).__name__}")
-    check_invertible(start)
+    start = single(invertible(start))
     if start.width != width:
         raise ValueError(f"start must take the {width} channels of x, got {start.width}")
-    if np.ndim(start.clip_ratio) or not 0 < start.clip_ratio <= 1:
-        raise ValueError(f"start must have one clip ratio in (0, 1], got {start.clip_ratio}")
-    start = deployable(jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.float32), start))
-    check_invertible(start)
-    return start
+    if start.size % 2:
+        raise ValueError(f"start must have an even size to pack codes in twos, got {start.size}")
+    if np.ndim(start.clip_ratio):
+        raise ValueError(f"start must have one clip ratio, got shape {start.clip_ratio.shape}")
+    return invertible(deployable(start))

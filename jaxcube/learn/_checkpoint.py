@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import jax
+
 from jaxcube.learn import _files as files
 from jaxcube.learn._layers import QuantLinear
 from jaxcube.learn._transform import Transform
@@ -34,8 +36,7 @@ def save(folder: files.Folder, layers: Mapping[str, Any]) -> None:
         files.add_parts(tensors, name, parts)
     paddings = {name: layer.transform.padding for name, layer in quantized.items()}
     metadata = {"jaxcube_version": VERSION, "layers": json.dumps(paddings)}
-    with files.replacing(Path(folder, FILE)) as partial:
-        files.write_tensors(partial, tensors, metadata)
+    files.write(folder, {FILE: lambda path: files.write_tensors(path, tensors, metadata)})
 
 
 def load(folder: files.Folder) -> dict[str, Any]:
@@ -59,7 +60,7 @@ def load(folder: files.Folder) -> dict[str, Any]:
         transform = Transform(p1, p2, channel_scale, clip_ratio, padding)  # type: ignore[arg-type]
         layer = QuantLinear(transform, Quantized(values, scale), bias)  # type: ignore[arg-type]
         layers[name] = files.checked(name, layer)
-    return layers | tensors
+    return jax.device_put(layers) | tensors
 
 
 def _paddings(path: Path, metadata: dict[str, str]) -> dict[str, int]:
@@ -68,6 +69,6 @@ def _paddings(path: Path, metadata: dict[str, str]) -> dict[str, int]:
     if (version := metadata["jaxcube_version"]) != VERSION:
         raise ValueError(f"{path} has format version {version}; this jaxcube reads {VERSION}")
     try:
-        return {name: int(padding) for name, padding in json.loads(metadata["layers"]).items()}
-    except (AttributeError, KeyError, TypeError, ValueError):
+        return dict(json.loads(metadata["layers"]).items())
+    except (AttributeError, KeyError, ValueError):
         raise ValueError(f"{path} is damaged: its list of layers cannot be read") from None

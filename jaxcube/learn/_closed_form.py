@@ -5,6 +5,8 @@ the transformed tokens times that of the transformed weights. The channel scale 
 turn have a closed form for the least such product.
 """
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
@@ -19,6 +21,13 @@ _ROUNDS = 3
 _LONGEST = 2.0**14  # of a scaled token: the operator's float16 results then stay well below 65504
 
 
+class _Roots(NamedTuple):
+    """The square root of a positive definite matrix, and the inverse of that root."""
+
+    root: Array
+    inverse: Array
+
+
 @jax.jit(static_argnames="scaled")
 def closed_form(statistics: Statistics, w: Array, ties: Array | None, scaled: bool) -> Transform:
     rotation = Transform.hadamard(statistics.width)
@@ -29,43 +38,42 @@ def closed_form(statistics: Statistics, w: Array, ties: Array | None, scaled: bo
 
     scale = None
     if scaled:
-        of_x, of_w = (relative(tie(e, ties)) for e in (jnp.diag(gram), jnp.square(w).sum(0)))
+        of_x, of_w = (relative(tie(e, ties)) for e in (jnp.diagonal(gram), jnp.square(w).sum(0)))
         log_scale = jnp.log(of_w / (of_x + doubt)) / 4
         scale = jnp.exp(log_scale - log_scale.mean())
         kept = pad_to_multiple(statistics.kept, m * n).astype(jnp.float32) * scale[None]
         scale *= jnp.minimum(_LONGEST / jnp.linalg.norm(kept, axis=1).max(), 1)
         gram, w = gram * scale[None] * scale[:, None], w / scale[None]
 
-    def balance(gram: Array, w: Array, other: Array) -> Array:
-        """The metric of the first axis, given that of the second."""
-        of_x = jnp.einsum("ikjl,kl->ij", gram, other)
-        of_w = jnp.einsum("oik,ojk->ij", w @ jnp.linalg.inv(other), w)
-        return _between(_unit(of_x, doubt + 1e-4), _unit(of_w, 1e-4))
+    # As [M, M, N, N], one product sums over either pair of axes.
+    gram = gram.reshape(m, n, m, n).swapaxes(1, 2)
+    by_rows = w.reshape(-1, m, n).swapaxes(0, 1)  # [M, out, N]
 
-    gram, w = gram.reshape(m, n, m, n), w.reshape(-1, m, n)
+    def alternate(_: int, factors: tuple[Array, _Roots]) -> tuple[Array, _Roots]:
+        """Each factor in turn, given the other."""
+        right = factors[1]
+        rows = (by_rows @ right.inverse).reshape(m, -1)
+        left = _balance(jnp.tensordot(gram, right.root @ right.root), rows @ rows.T, doubt)
+        rows = (left.inverse @ by_rows.reshape(m, -1)).reshape(-1, n)
+        return left.root, _balance(jnp.tensordot(left.root @ left.root, gram), rows.T @ rows, doubt)
 
-    def alternate(_: int, metrics: tuple[Array, Array]) -> tuple[Array, Array]:
-        left = balance(gram, w, metrics[1])
-        return left, balance(gram.transpose(1, 0, 3, 2), w.swapaxes(1, 2), left)
-
-    identities = jnp.eye(m, dtype=jnp.float32), jnp.eye(n, dtype=jnp.float32)
-    left, right = lax.fori_loop(0, _ROUNDS, alternate, identities)
-    p1, p2 = rotation.p1 @ _root(left), _root(right) @ rotation.p2
+    eye_m, eye_n = jnp.eye(m, dtype=jnp.float32), jnp.eye(n, dtype=jnp.float32)
+    left, right = lax.fori_loop(0, _ROUNDS, alternate, (eye_m, _Roots(eye_n, eye_n)))
+    p1, p2 = rotation.p1 @ left, right.root @ rotation.p2
     return deployable(Transform(p1, p2, scale, jnp.float32(CLIP), rotation.padding))
 
 
-def _between(a: Array, b: Array) -> Array:
-    """The positive definite `g` with `g @ a @ g` proportional to `b`."""
-    lower = jnp.linalg.cholesky(a)
-    inverse = jnp.linalg.inv(lower)
-    return _unit(inverse.T @ _root(lower.T @ b @ lower) @ inverse, 1e-5)
+def _balance(of_x: Array, of_w: Array, doubt: Array) -> _Roots:
+    """The roots of the positive definite `g` with `g @ of_x @ g` proportional to `of_w`."""
+    a, b = _roots(of_x, doubt + 1e-4), _roots(of_w, 1e-4)
+    both = b.root @ a.root
+    return _roots(a.inverse @ _roots(both.T @ both, 0).root @ a.inverse, 1e-5)
 
 
-def _root(a: Array) -> Array:
-    values, vectors = jnp.linalg.eigh(a)
-    return (vectors * jnp.sqrt(jnp.maximum(values, 0))[None]) @ vectors.T
-
-
-def _unit(a: Array, damping: Array | float) -> Array:
-    mean = jnp.diag(a).mean()
-    return jnp.where(mean > 0, a / mean, 0) + damping * jnp.eye(len(a), dtype=a.dtype)
+def _roots(a: Array, damping: Array | float) -> _Roots:
+    """Of `a` scaled to a mean eigenvalue of 1, and damped."""
+    vectors, values = lax.linalg.eigh(a, symmetrize_input=False)
+    values = jnp.maximum(values, 0)
+    mean = values.mean()
+    roots = jnp.sqrt(jnp.where(mean > 0, values / mean, 0) + damping)[None]
+    return _Roots(vectors * roots @ vectors.T, vectors / roots @ vectors.T)

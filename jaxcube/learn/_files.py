@@ -1,38 +1,50 @@
 """What both kinds of checkpoint share: whole files or none, and layers checked on the way."""
 
-import contextlib
 import os
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxcube.learn import _arguments as check
 from jaxcube.learn._extra import safetensors
 from jaxcube.learn._layers import FakeQuantLinear, QuantLinear
-from jaxcube.learn._transform import check_invertible
+from jaxcube.learn._transform import invertible
+from jaxcube.ops import Quantized
 
 Folder = str | os.PathLike[str]
 
+# Safetensors also writes 8-bit floats, but cannot read them back.
+_STORED = {*map(np.dtype, "?bhiqBHIQefdF"), np.dtype(jnp.bfloat16)}
 
-@contextlib.contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """A file to write, which takes the place of `path` only once it is whole and on the disk."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
-    partial.touch()
-    mode = partial.stat().st_mode  # as the umask gives it; safetensors makes its files private
+
+def write(folder: Folder, writers: Mapping[str, Callable[[Path], object]]) -> None:
+    """Write files by name. They take the place of older ones only once all are on the disk."""
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    partials = {name: Path(folder, f".{uuid.uuid4().hex}.partial") for name in writers}
     try:
-        yield partial
+        for name, partial in partials.items():
+            _write_whole(partial, writers[name], Path(folder, name))
+        for name, partial in partials.items():
+            partial.replace(Path(folder, name))
+    finally:
+        for partial in partials.values():
+            partial.unlink(missing_ok=True)
+
+
+def _write_whole(partial: Path, writer: Callable[[Path], object], path: Path) -> None:
+    try:
+        partial.touch()
+        mode = partial.stat().st_mode  # as the umask gives it; safetensors makes its files private
+        writer(partial)
         with open(partial, "rb+") as file:
             os.fsync(file.fileno())
         partial.chmod(mode)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    except (OSError, safetensors.SafetensorError) as error:
+        raise OSError(f"{path} cannot be written, so nothing was replaced: {error}") from error
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Any], metadata: dict[str, str]) -> None:
@@ -43,10 +55,13 @@ def write_tensors(path: Path, tensors: Mapping[str, Any], metadata: dict[str, st
 def read_tensors(path: Path) -> tuple[dict[str, np.ndarray], dict[str, str]]:
     try:
         with safetensors.safe_open(path, "numpy") as file:
-            names = file.keys()
-            return {name: file.get_tensor(name) for name in names}, file.metadata() or {}
+            return {
+                name: file.get_tensor(name) for name in file.offset_keys()
+            }, file.metadata() or {}
     except safetensors.SafetensorError as error:
         raise ValueError(f"{path} is cut short, or is not a safetensors file: {error}") from None
+    except AttributeError as error:
+        raise ValueError(f"{path} holds a dtype that NumPy lacks: {error}") from None
 
 
 def split_entries(entries: Mapping[str, Any]) -> tuple[dict[str, QuantLinear], dict[str, Any]]:
@@ -59,8 +74,13 @@ def split_entries(entries: Mapping[str, Any]) -> tuple[dict[str, QuantLinear], d
             raise TypeError(f"names must be strings other than __metadata__, got {name!r}")
         if isinstance(entry, QuantLinear):
             layers[name] = checked(name, entry)
-        elif isinstance(entry, np.ndarray | jax.Array):
-            arrays[name] = entry
+        elif hasattr(entry, "dtype"):
+            arrays[name] = array = check.array(name, entry)
+            if array.dtype not in _STORED:
+                raise TypeError(
+                    f"{name} must hold booleans, integers of 8 bits or more, or floats of 16 bits "
+                    f"or more; got {array.dtype}"
+                )
         else:
             advice = ": pack it first" if isinstance(entry, FakeQuantLinear) else ""
             raise TypeError(
@@ -84,30 +104,28 @@ def take(tensors: dict[str, Any], name: str) -> Any:
 
 
 def checked(name: str, layer: QuantLinear) -> QuantLinear:
-    """The layer with JAX arrays, if it can run. Leading axes, as of experts, are allowed."""
-    layer = jax.tree.map(jnp.asarray, layer)
+    """The layer, if it can run. It may be a stack, as of experts."""
     try:
-        _check(layer)
-    except ValueError as error:
+        return _checked(layer)
+    except (TypeError, ValueError) as error:
         raise ValueError(f"{name}: {error}") from None
-    return layer
 
 
-def _check(layer: QuantLinear) -> None:
-    transform, (values, scale) = layer.transform, layer.weight
-    check_invertible(transform)
-    rows = (*transform.p1.shape[:-2], *scale.shape[-1:])
-    expected = (*rows, transform.size // 2)
+def _checked(layer: QuantLinear) -> QuantLinear:
+    transform, values = invertible(layer.transform), layer.weight.values
+    scale = check.finite("weight_scale", layer.weight.scale)
+    bias = None if layer.bias is None else check.finite("bias", layer.bias)
+    stack = transform.p1.shape[:-2]
+    if scale.ndim != len(stack) + 1 or scale.shape[:-1] != stack:
+        raise ValueError(f"weight_scale must have one number for each row, got {scale.shape}")
+    expected = (*scale.shape, transform.size // 2)
     if values.dtype != np.uint8 or values.shape != expected or transform.size % 2:
         raise ValueError(
             f"weight must be uint8 {expected}, two codes a byte, to match its scales and "
             f"factors; got {values.dtype} {values.shape}"
         )
-    for part, array in {"weight_scale": scale, "bias": layer.bias}.items():
-        if array is not None and array.shape != rows:
-            raise ValueError(f"{part} must have shape {rows}, got {array.shape}")
-        if array is not None and not np.isfinite(np.asarray(array)).all():
-            raise ValueError(f"{part} must be finite; it holds NaN or infinity")
-    clip = np.asarray(transform.clip_ratio, np.float32)
-    if clip.shape not in ((), rows[:-1]) or not ((clip > 0) & (clip <= 1)).all():
-        raise ValueError(f"clip_ratio must be one ratio in (0, 1], got {clip}")
+    if bias is not None and bias.shape != scale.shape:
+        raise ValueError(f"bias must have shape {scale.shape}, got {bias.shape}")
+    if transform.clip_ratio.shape not in ((), stack):
+        raise ValueError(f"clip_ratio must be one ratio, got shape {transform.clip_ratio.shape}")
+    return QuantLinear(transform, Quantized(values, scale), bias)  # type: ignore[arg-type]

@@ -9,7 +9,8 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxcube.learn import _arguments as check
-from jaxcube.learn._layers import FakeQuantLinear, QuantLinear
+from jaxcube.learn._layers import FakeQuantLinear, Layer
+from jaxcube.learn._transform import single
 from jaxcube.ops import Quantized
 
 
@@ -28,31 +29,33 @@ def fold(previous: Any, layers: Any, *, ties: ArrayLike | None = None) -> tuple[
     readers = jax.tree.leaves(layers, _is_layer)
     if not readers or not all(map(_is_layer, readers)):
         raise TypeError("layers must be a QuantLinear or a FakeQuantLinear, or a pytree of them")
-    first = readers[0].transform
-    if not all(np.array_equal(r.transform.channel_scale, first.channel_scale) for r in readers):
+    first = single(readers[0].transform)
+    scales = [reader.transform.channel_scale for reader in readers]
+    if not all(s is scales[0] or np.array_equal(s, scales[0]) for s in scales):
         raise ValueError("layers must share one channel scale: calibrate their weights in one call")
     if first.channel_scale is None:
         return previous, layers
-    scale = _by_source(jnp.asarray(first.channel_scale, jnp.float32)[: first.width], ties)
+    scale = _by_source(np.asarray(first.channel_scale, np.float32)[: first.width], ties)
     folded = jax.tree.map(lambda part: _scaled(part, scale), previous, is_leaf=_is_layer)
     return folded, jax.tree.map(_unscaled, layers, is_leaf=_is_layer)
 
 
 def _is_layer(node: Any) -> bool:
-    return isinstance(node, QuantLinear | FakeQuantLinear)
+    return isinstance(node, Layer)
 
 
-def _by_source(scale: Array, ties: ArrayLike | None) -> Array:
+def _by_source(scale: np.ndarray, ties: ArrayLike | None) -> np.ndarray:
     if ties is None:
         return scale
     sources = check.ties(ties, len(scale))
-    shared = jnp.ones(sources.max() + 1, jnp.float32).at[sources].set(scale)
+    shared = np.ones(sources.max() + 1, np.float32)
+    shared[sources] = scale
     if not np.allclose(shared[sources], scale, rtol=1e-5, atol=0):
         raise ValueError("tied channels have different scales: give calibrate the same ties")
     return shared
 
 
-def _scaled(part: Any, scale: Array) -> Any:
+def _scaled(part: Any, scale: np.ndarray) -> Any:
     if _is_layer(part):
         bias = None if part.bias is None else _scaled(part.bias, scale)
         if isinstance(part, FakeQuantLinear):
@@ -64,12 +67,18 @@ def _scaled(part: Any, scale: Array) -> Any:
         raise ValueError(
             f"previous must have {len(scale)} outputs on its first axis, got shape {array.shape}"
         )
+    return _times(array, scale)
+
+
+@jax.jit
+def _times(array: Array, scale: Array) -> Array:
     wide = array.astype(jnp.float32) * scale.reshape(-1, *[1] * (array.ndim - 1))
     return wide.astype(array.dtype)
 
 
 def _unscaled(layer: Any) -> Any:
     if isinstance(layer, FakeQuantLinear):
-        scale = layer.transform.channel_scale[None, : layer.weight.shape[1]]  # type: ignore[index]
-        layer = layer.replace(weight=jnp.asarray(layer.weight, jnp.float32) / scale)
+        weight = check.floats("weight", layer.weight).astype(jnp.float32)
+        scale = jnp.asarray(layer.transform.channel_scale, jnp.float32)
+        layer = layer.replace(weight=weight / scale[None, : weight.shape[1]])
     return layer.replace(transform=layer.transform.replace(channel_scale=None))

@@ -1,7 +1,6 @@
 """A W4A4 linear as it is deployed, and its differentiable twin."""
 
 import dataclasses
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -10,9 +9,11 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
+from jaxcube.core.arrays import is_traced
+from jaxcube.core.integers import integer
 from jaxcube.core.rounding import narrow
-from jaxcube.learn._arguments import floats
-from jaxcube.learn._transform import Transform, check_invertible
+from jaxcube.learn import _arguments as check
+from jaxcube.learn._transform import Transform, invertible, single
 from jaxcube.ops import Quantized, dequantize, quant_matmul, unpack_int4
 
 TOP = 7  # the largest int4 code
@@ -34,7 +35,7 @@ class QuantLinear:
     bias: Array | None = None
 
     def __call__(self, x: ArrayLike) -> Array:
-        return _integer_forward(self, floats("x", x))
+        return _integer_forward(self, check.floats("x", x))
 
     def replace(self, **changes: Any) -> "QuantLinear":
         return dataclasses.replace(self, **changes)
@@ -47,16 +48,12 @@ class QuantLinear:
         With more than four bits, activations are no longer clipped: it would cost more than the
         rounding does.
         """
-        transform = self.transform
-        if activation_bits is None or activation_bits > 4:
-            transform = transform.replace(clip_ratio=jnp.float32(1))
-        forward = transform.for_weights(dtype).for_weights()
-        rows = Transform(forward.p1.T, forward.p2.T)(dequantize(self.weight), device="xla")
-        if forward.channel_scale is not None:
-            rows = rows * forward.channel_scale[None]
-        largest = jnp.abs(unpack_int4(self.weight.values)).max(-1).astype(jnp.float32)
-        clip = TOP / jnp.maximum(largest, 1)
-        return FakeQuantLinear(transform, rows, self.bias, clip, activation_bits)
+        dtype = check.float_dtype(dtype)
+        transform = single(invertible(self.transform, dtype))
+        weight, clip = _float_weight(transform, self.weight, dtype)
+        if (_bits("activation_bits", activation_bits) or 16) > 4:
+            transform = transform.replace(clip_ratio=np.float32(1))
+        return FakeQuantLinear(transform, weight, self.bias, clip, activation_bits)
 
 
 @jax.tree_util.register_dataclass
@@ -80,9 +77,8 @@ class FakeQuantLinear:
     weight_bits: int | None = dataclasses.field(default=4, metadata={"static": True})
 
     def __call__(self, x: ArrayLike) -> Array:
-        x = floats("x", x)
-        check_invertible(self.transform, x.dtype)
-        return _float_forward(self, x)
+        x = check.floats("x", x)
+        return _float_forward(self._checked(x.dtype), x)
 
     def replace(self, **changes: Any) -> "FakeQuantLinear":
         return dataclasses.replace(self, **changes)
@@ -91,17 +87,31 @@ class FakeQuantLinear:
         """The `QuantLinear` with the codes that this layer uses for activations of `dtype`."""
         if (bits := (self.weight_bits, self.activation_bits)) != (4, 4):
             raise ValueError(f"only 4-bit weights and activations can be packed, got {bits}")
-        check_invertible(self.transform, dtype)
-        return QuantLinear(self.transform, _packed_weight(self, np.dtype(dtype)), self.bias)
+        dtype = check.float_dtype(dtype)
+        return _pack(self._checked(dtype), dtype)
 
-    def _on_weight(self, dtype: DTypeLike, method: Callable[..., Any], **options: Any) -> Any:
-        w, transform = floats("weight", self.weight).astype(jnp.float32), self.transform
-        # The twin of a padded layer has a weight column for the padding too.
-        if w.ndim != 2 or w.shape[1] not in (transform.width, transform.size):
-            raise ValueError(f"weight must be [out, {transform.width}], got shape {w.shape}")
-        inverse = transform.for_weights(dtype)
-        inverse = inverse.replace(clip_ratio=self.weight_clip, padding=inverse.size - w.shape[1])
-        return method(inverse, w, device="xla", **options)
+    def _checked(self, dtype: np.dtype) -> "FakeQuantLinear":
+        # Above 1 is allowed: the twin of a row that never reaches the top code needs it.
+        if (
+            not is_traced(self.weight_clip)
+            and not (least := np.asarray(self.weight_clip).min()) > 0
+        ):
+            raise ValueError(f"weight_clip must be positive, got {least}")
+        return FakeQuantLinear(
+            invertible(self.transform, dtype),
+            check.floats("weight", self.weight),
+            None if self.bias is None else check.floats("bias", self.bias),
+            self.weight_clip,
+            _bits("activation_bits", self.activation_bits),
+            _bits("weight_bits", self.weight_bits),
+        )
+
+
+Layer = QuantLinear | FakeQuantLinear
+
+
+def _bits(name: str, bits: int | None) -> int | None:
+    return None if bits in (None, 16) else integer(name, bits, 2, 8)
 
 
 @jax.jit
@@ -112,17 +122,36 @@ def _integer_forward(layer: QuantLinear, x: Array) -> Array:
 
 @jax.jit
 def _float_forward(layer: FakeQuantLinear, x: Array) -> Array:
-    activation_bits, weight_bits = (
-        None if bits == 16 else bits for bits in (layer.activation_bits, layer.weight_bits)
-    )
-    z = layer.transform(x, bits=activation_bits).astype(jnp.float32)
-    w = layer._on_weight(x.dtype, Transform.__call__, bits=weight_bits)
+    z = layer.transform(x, bits=layer.activation_bits).astype(jnp.float32)
+    inverse, w = _weight_side(layer, x.dtype)
+    w = inverse(w, bits=layer.weight_bits, device="xla")
     return _biased(jnp.einsum("...i,oi->...o", z, w, precision="highest"), layer.bias, x.dtype)
 
 
 @jax.jit(static_argnums=1)
-def _packed_weight(layer: FakeQuantLinear, dtype: np.dtype) -> Quantized:
-    return layer._on_weight(dtype, Transform.quantize)
+def _pack(layer: FakeQuantLinear, dtype: np.dtype) -> QuantLinear:
+    inverse, w = _weight_side(layer, dtype)
+    return QuantLinear(layer.transform, inverse.quantize(w, device="xla"), layer.bias)
+
+
+def _weight_side(layer: FakeQuantLinear, dtype: np.dtype) -> tuple[Transform, Array]:
+    """The transform of the weight's rows, and those rows."""
+    transform, w = single(layer.transform), layer.weight.astype(jnp.float32)
+    # The twin of a padded layer has weight columns for the padding too.
+    padding = 0 if w.shape[1:] == (transform.size,) else transform.padding
+    check.weight_shape("weight", w.shape, transform.size - padding)
+    return transform.for_weights(dtype).replace(clip_ratio=layer.weight_clip, padding=padding), w
+
+
+@jax.jit(static_argnums=2)
+def _float_weight(transform: Transform, weight: Quantized, dtype: np.dtype) -> tuple[Array, Array]:
+    """The weight before its transform, and the clip ratios that give its codes again."""
+    p1, p2 = (narrow(p, dtype).astype(jnp.float32).T for p in (transform.p1, transform.p2))
+    rows = Transform(p1, p2)(dequantize(weight), device="xla")
+    if transform.channel_scale is not None:
+        rows *= transform.channel_scale.astype(jnp.float32)[None]
+    largest = jnp.abs(unpack_int4(weight.values)).max(-1).astype(jnp.float32)
+    return rows, TOP / jnp.maximum(largest, 1)
 
 
 def _biased(y: Array, bias: Array | None, dtype: DTypeLike) -> Array:

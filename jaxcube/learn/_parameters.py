@@ -7,7 +7,9 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxcube.learn._transform import Transform
+from jaxcube.core.arrays import is_traced
+from jaxcube.learn import _arguments as check
+from jaxcube.learn._transform import Transform, invertible, single
 
 _REACH = 3.0  # a parameter is squashed to this bound, so that no exp or solve can overflow
 _STRETCH = 0.9  # a factor's singular values move by less than this share
@@ -31,27 +33,14 @@ class Parameters(NamedTuple):
     @classmethod
     def zeros(cls, start: Transform, *, orthogonal: bool = False) -> "Parameters":
         """With `orthogonal`, the factors only rotate, and keep their condition numbers."""
-
-        def factors() -> tuple[Array, Array]:
-            return jnp.zeros(start.p1.shape, jnp.float32), jnp.zeros(start.p2.shape, jnp.float32)
-
-        scale = None if start.channel_scale is None else jnp.zeros(start.size, jnp.float32)
-        return cls(factors(), None if orthogonal else factors(), scale, jnp.zeros((), jnp.float32))
+        return _zeros(single(invertible(start)), bool(orthogonal))
 
     def move(self, start: Transform, *, ties: ArrayLike | None = None) -> Transform:
         """The transform at these parameters. Channels with equal `ties` are scaled alike."""
-        free = jax.tree.map(lambda p: _REACH * jnp.tanh(p / _REACH), self)
-        p1, p2 = jnp.asarray(start.p1, jnp.float32), jnp.asarray(start.p2, jnp.float32)
-        scale, clip = start.channel_scale, jnp.asarray(start.clip_ratio, jnp.float32)
-        for matrices, build in (free.rotation, _rotation), (free.stretch, _stretch):
-            if matrices is not None:
-                p1, p2 = build(matrices[0]) @ p1, p2 @ build(matrices[1])
-        if free.log_scale is not None and scale is not None:
-            scale = jnp.asarray(scale, jnp.float32) * jnp.exp(tie(free.log_scale, ties))
-        if free.log_clip is not None:
-            # Reflected at 1, where a clamp would lose the gradient for good.
-            clip = jnp.exp(-jnp.abs(jnp.log(clip) + _CLIP_PACE * free.log_clip))
-        return Transform(p1, p2, scale, clip, start.padding)
+        start = single(invertible(start))
+        if ties is not None and not is_traced(ties):
+            ties = check.ties(ties, start.width)
+        return _move(self, start, ties)
 
 
 def tie(values: Array, ties: ArrayLike | None) -> Array:
@@ -62,6 +51,29 @@ def tie(values: Array, ties: ArrayLike | None) -> Array:
     own = values[: len(groups)]
     sums, sizes = (jnp.zeros_like(values).at[groups].add(v) for v in (own, jnp.ones_like(own)))
     return values.at[: len(groups)].set(sums[groups] / sizes[groups])
+
+
+@jax.jit(static_argnums=1)
+def _zeros(start: Transform, orthogonal: bool) -> Parameters:
+    factors = jnp.zeros(start.p1.shape, jnp.float32), jnp.zeros(start.p2.shape, jnp.float32)
+    scale = None if start.channel_scale is None else jnp.zeros(start.size, jnp.float32)
+    return Parameters(factors, None if orthogonal else factors, scale, jnp.float32(0))
+
+
+@jax.jit
+def _move(parameters: Parameters, start: Transform, ties: Array | None) -> Transform:
+    free = jax.tree.map(lambda p: _REACH * jnp.tanh(p.astype(jnp.float32) / _REACH), parameters)
+    start = jax.tree.map(lambda leaf: leaf.astype(jnp.float32), start)
+    p1, p2, scale, clip = start.p1, start.p2, start.channel_scale, start.clip_ratio
+    for matrices, build in (free.rotation, _rotation), (free.stretch, _stretch):
+        if matrices is not None:
+            p1, p2 = build(matrices[0]) @ p1, p2 @ build(matrices[1])
+    if free.log_scale is not None and scale is not None:
+        scale *= jnp.exp(tie(free.log_scale, ties))
+    if free.log_clip is not None:
+        # Reflected at 1, where a clamp would lose the gradient for good.
+        clip = jnp.exp(-jnp.abs(jnp.log(clip) + _CLIP_PACE * free.log_clip))
+    return Transform(p1, p2, scale, clip, start.padding)
 
 
 def _rotation(free: Array) -> Array:

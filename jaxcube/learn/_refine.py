@@ -24,7 +24,8 @@ def log_noise(errors: Array, weights: Array | None = None) -> Array:
 
     By the sum alone, one huge token would decide everything; by the logs alone, it would be lost.
     """
-    weights = jnp.ones_like(errors) if weights is None else weights
+    errors = errors.ravel().astype(jnp.float32)
+    weights = jnp.ones_like(errors) if weights is None else weights.ravel().astype(jnp.float32)
     typical = weights @ jnp.log(errors + _TINY) / jnp.maximum(weights.sum(), 1)
     return jnp.log(weights @ errors + _TINY) + typical
 
@@ -44,13 +45,13 @@ def search_clip(transform: Transform, rows: Array, sample: Sample) -> Transform:
     return transform.replace(clip_ratio=jnp.asarray(_CLIPS)[lax.map(noise, _CLIPS).argmin()])
 
 
-@jax.jit(static_argnames="steps")
+@jax.jit
 def descend(
     start: Transform, w: Array, sample: Sample, ties: Array | None, rate: float, steps: int
 ) -> Transform:
     x = sample.x.astype(jnp.float32)
     wanted = x @ w.T
-    optimiser = optax.adam(optax.cosine_decay_schedule(rate, steps))
+    adam = optax.scale_by_adam()
     # Every n-th token by priority, so that each batch holds large and small ones.
     stride = ceil_div(len(x), _BATCH)
 
@@ -59,14 +60,15 @@ def descend(
         errors = jnp.square(layer(x[batch]) - wanted[batch]).sum(1)
         return log_noise(errors, sample.weights[batch])
 
-    def step(carry: tuple[Parameters, optax.OptState], index: Array) -> tuple[tuple, None]:
+    def step(index: Array, carry: tuple[Parameters, optax.OptState]) -> tuple:
         parameters, state = carry
-        batch = index % stride + stride * jnp.arange(len(x) // stride)
+        batch = index % stride + stride * jnp.arange(len(x) // stride, dtype=jnp.int32)
         gradient = jax.grad(loss)(parameters, batch)
         with jax.numpy_dtype_promotion("standard"):  # optax raises floats to integer powers
-            updates, state = optimiser.update(gradient, state)
-        return (optax.apply_updates(parameters, updates), state), None
+            direction, state = adam.update(gradient, state)
+        decay = (1 + jnp.cos(jnp.pi * jnp.float32(index) / jnp.float32(steps))) / 2
+        return jax.tree.map(lambda p, d: p - rate * decay * d, parameters, direction), state
 
     zeros = Parameters.zeros(start)
-    (parameters, _), _ = lax.scan(step, (zeros, optimiser.init(zeros)), jnp.arange(steps))
+    parameters, _ = lax.fori_loop(jnp.int32(0), jnp.int32(steps), step, (zeros, adam.init(zeros)))
     return deployable(parameters.move(start, ties=ties))

@@ -3,15 +3,17 @@
 import os
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 from jax.typing import ArrayLike
 
 from jaxcube.learn import _arguments as check
-from jaxcube.learn._layers import FakeQuantLinear, QuantLinear
-from jaxcube.learn._rounding import quantize, weight_rows
-from jaxcube.learn._statistics import chunks
-from jaxcube.learn._transform import Transform
+from jaxcube.learn._chunks import chunks
+from jaxcube.learn._layers import Layer, QuantLinear
+from jaxcube.learn._rounding import quantize
+from jaxcube.learn._transform import Transform, invertible, single
 
 
 class Sqnr(NamedTuple):
@@ -36,31 +38,21 @@ class Report(NamedTuple):
         return "\n".join([f"{'SQNR, dB':<17}{'pooled':>7}{'median token':>14}", *rows])
 
 
-def report(layer: QuantLinear | FakeQuantLinear, x: ArrayLike, w: ArrayLike) -> Report:
+def report(layer: Layer, x: ArrayLike, w: ArrayLike) -> Report:
     """Compare `layer(x)` with `x @ w.T`, the bias left out. Give it tokens that it has not seen."""
     x, w = _checked(layer, x, w)
-    rotation = Transform.hadamard(x.shape[1])
-    p1, p2 = (jnp.eye(len(p), dtype=jnp.float32) for p in (rotation.p1, rotation.p2))
     with check.offline():
-        plain = [
-            QuantLinear(t, quantize(weight_rows(t, w), 1.0))
-            for t in (rotation, rotation.replace(p1=p1, p2=p2))
-        ]
-        layers = [layer.replace(bias=None), *plain]
+        layers = [layer.replace(bias=None), *_uncalibrated(w)]
         energies = []
         for size, chunk in chunks(x):
-            wanted = np.asarray(jnp.inner(chunk.astype(jnp.float32), w), np.float64)
-            errors = [np.asarray(each(chunk), np.float64) - wanted for each in layers]
-            energies.append(np.square([wanted, *errors]).sum(2)[:, :size])
+            in_units, unit = _energies([each(chunk) for each in layers], chunk, w)
+            energies.append(np.asarray(in_units, np.float64)[:, :size] * float(unit) ** 2)
     signal, *noises = np.concatenate(energies, axis=1)
     return Report(*(_sqnr(signal, noise) for noise in noises))
 
 
 def plot(
-    layer: QuantLinear | FakeQuantLinear,
-    x: ArrayLike,
-    w: ArrayLike,
-    path: str | os.PathLike[str] | None = None,
+    layer: Layer, x: ArrayLike, w: ArrayLike, path: str | os.PathLike[str] | None = None
 ) -> Any:
     """A matplotlib figure of each channel's largest magnitude before and after the transform."""
     try:
@@ -71,8 +63,8 @@ def plot(
     x, w = _checked(layer, x, w)
     with check.offline():
         sides = {
-            "activations": (x, layer.transform(x.astype(jnp.float32))),
-            "weights": (w, layer.transform.for_weights(x.dtype)(w)),
+            "activations": (x, layer.transform(x.astype(np.float32))),
+            "weights": (w, layer.transform.for_weights(x.dtype)(w.astype(np.float32))),
         }
     figure = Figure(figsize=(11, 4), layout="constrained")
     for axes, (title, arrays) in zip(figure.subplots(1, 2), sides.items(), strict=True):
@@ -85,8 +77,12 @@ def plot(
     return figure
 
 
-def _checked(layer: QuantLinear | FakeQuantLinear, x: ArrayLike, w: ArrayLike) -> tuple[Any, Any]:
-    width = layer.transform.width
+def _checked(layer: Layer, x: ArrayLike, w: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
+    if not isinstance(layer, Layer):
+        raise TypeError(
+            f"layer must be one QuantLinear or FakeQuantLinear, got {type(layer).__name__}"
+        )
+    width = single(invertible(layer.transform)).width
     tokens, weight = check.tokens("x", x, width), check.weight("w", w, width)
     outputs = len(layer.weight.scale if isinstance(layer, QuantLinear) else layer.weight)
     if not len(tokens):
@@ -94,6 +90,24 @@ def _checked(layer: QuantLinear | FakeQuantLinear, x: ArrayLike, w: ArrayLike) -
     if len(weight) != outputs:
         raise ValueError(f"w must have the layer's {outputs} rows, got shape {weight.shape}")
     return tokens, weight
+
+
+@jax.jit
+def _uncalibrated(w: Array) -> list[QuantLinear]:
+    """A layer with a rotation, and one with no transform."""
+    rotation, w = Transform.hadamard(w.shape[1]), w.astype(jnp.float32)
+    p1, p2 = (jnp.eye(len(p), dtype=jnp.float32) for p in (rotation.p1, rotation.p2))
+    # A rotation cancels itself, so the weights need no inverse.
+    return [QuantLinear(t, quantize(t(w), 1.0)) for t in (rotation, rotation.replace(p1=p1, p2=p2))]
+
+
+@jax.jit
+def _energies(outputs: list[Array], x: Array, w: Array) -> tuple[Array, Array]:
+    """Each token's signal and noises, in a unit in which float32 holds squares; and that unit."""
+    wanted = x.astype(jnp.float32) @ w.astype(jnp.float32).T
+    unit = jnp.abs(wanted).max() + jnp.finfo(jnp.float32).tiny
+    parts = [wanted, *(y.astype(jnp.float32) - wanted for y in outputs)]
+    return jnp.stack([jnp.square(part / unit).sum(1) for part in parts]), unit
 
 
 def _sqnr(signal: np.ndarray, noise: np.ndarray) -> Sqnr:

@@ -55,14 +55,14 @@ def for_noisy_input(
     gain, noise, typical = _quantizer_model(transform, sample)
     count = statistics.count.astype(jnp.float32)
     moments = transform(transform(statistics.gram / count).T)
-    mean = jnp.diag(moments).mean()
+    mean = jnp.diagonal(moments).mean()
     # A few huge tokens must not set the level of noise and damping for all the rest.
     unit = jnp.clip(2 * typical, mean / 100, mean)
     damping = _DAMPING + _DAMPING_IF_FEW * transform.size / count
     eye = jnp.eye(transform.size, dtype=jnp.float32)
     lower = jnp.linalg.cholesky(jnp.where(mean > 0, moments / unit, 0) + (noise + damping) * eye)
     rows = (rows - noise * cho_solve((lower, True), rows.T).T) / gain
-    return rows, lower / jnp.diag(lower)[None]
+    return rows, lower / jnp.diagonal(lower)[None]
 
 
 def _quantizer_model(transform: Transform, sample: Sample) -> tuple[Array, Array, Array]:

@@ -1,6 +1,8 @@
 """All that calibration needs to know of a linear's input, gathered batch by batch."""
 
 import dataclasses
+import functools
+import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -10,18 +12,43 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxcube.core.packing import pad_to_multiple
+from jaxcube.core.integers import INT32_MAX, integer
 from jaxcube.learn import _arguments as check
+from jaxcube.learn._chunks import chunks
+from jaxcube.learn._factors import WIDEST
 
-_CHUNK = 2048  # tokens in one step; a shorter one is padded to a power of two, to share compiles
+# Times the typical length. At 32, one token in a thousand has the energy of all the others.
+_HUGE_TOKEN, _HUGE_ERROR = 32, 20
+_FEW = 32  # tokens, below which the typical length is not known yet
+_LARGEST_SAMPLE = 2**16
 _FLOOR = 1e-4  # of the mean energy, which a dead channel counts as having
 
 
 class Sample(NamedTuple):
     """Tokens, and for how many tokens of the whole stream each one stands."""
 
-    x: Array
-    weights: Array
+    x: Any
+    weights: Any
+
+
+class _Lengths(NamedTuple):
+    """A running geometric mean of the lengths that are not zero."""
+
+    log_sum: Any = np.float32(0)
+    number: Any = np.float32(0)
+
+    def add(self, lengths: Array) -> "_Lengths":
+        logs = jnp.log(jnp.where(lengths > 0, lengths, 1))
+        return _Lengths(self.log_sum + logs.sum(), self.number + jnp.sign(lengths).sum())
+
+    def typical(self) -> Array:
+        return jnp.exp(self.log_sum / jnp.maximum(self.number, 1))
+
+
+class _Errors(NamedTuple):
+    cross: Any  # error.T @ x
+    energy: Any = np.float32(0)
+    lengths: _Lengths = _Lengths()
 
 
 @jax.tree_util.register_dataclass
@@ -29,44 +56,35 @@ class Sample(NamedTuple):
 class Statistics:
     """Second moments of every token seen, and a sample of the tokens themselves.
 
-    Memory is `in * (in + sample_size)` numbers, however long the stream. The sample favours large
-    tokens, so that a rare huge one is never missed, and does not depend on how batches are cut.
+    Memory is `in * (in + sample_size)` numbers, however long the stream. In the moments, a token
+    counts as at most 32 times the typical length, so that an attention sink cannot drown the rest.
+    The sample favours large tokens, so that a rare huge one is never missed, and does not depend on
+    how batches are cut.
     """
 
-    count: Array
-    gram: Array  # x.T @ x
-    kept: Array  # by falling priority
-    priority: Array
-    cross: Array | None  # error.T @ x
-    error_energy: Array | None
+    count: Any
+    gram: Any  # x.T @ x
+    kept: Any  # by falling priority
+    priority: Any  # of those, and of the best token that was left out
+    lengths: _Lengths = dataclasses.field(default_factory=_Lengths)
+    errors: _Errors | None = None
+    opening: Any = None  # the tokens and errors so far, while they are few
 
     @classmethod
-    def of(cls, batches: Any, *, sample_size: int = 2048) -> "Statistics":
-        """From one array `[..., in]`, or an iterable of them."""
-        statistics = None
-        is_stream = isinstance(batches, Iterable) and not hasattr(batches, "shape")
-        for x in batches if is_stream else [batches]:
-            if statistics is None:
-                x = check.tokens("x", x)
-                statistics = cls.empty(x.shape[1], x.dtype, sample_size=sample_size)
-            statistics = statistics.add(x)
-        if statistics is None:
-            raise ValueError("x must hold at least one token, got no batch")
-        return statistics
-
-    @classmethod
-    def empty(
-        cls, width: int, dtype: Any = jnp.float32, *, sample_size: int = 2048
-    ) -> "Statistics":
-        width, size = check.count("width", width, 1), check.count("sample_size", sample_size, 1)
-        return cls(
-            count=jnp.zeros((), jnp.int32),
-            gram=jnp.zeros((width, width), jnp.float32),
-            kept=jnp.zeros((size, width), dtype),
-            priority=jnp.zeros(size + 1, jnp.float32),  # the last is the best that was left out
-            cross=None,
-            error_energy=None,
+    def empty(cls, width: int, *, sample_size: int = 2048) -> "Statistics":
+        """Of no tokens yet. The first batch sets the dtype."""
+        width = integer("width", width, 1, WIDEST)
+        size = integer("sample_size", sample_size, 1, _LARGEST_SAMPLE)
+        gram, kept, priority = (
+            np.zeros(shape, np.float32) for shape in ((width, width), (size, width), size + 1)
         )
+        return cls(np.int32(0), gram, kept, priority)
+
+    @classmethod
+    def of(cls, x: Any, *, sample_size: int = 2048) -> "Statistics":
+        """Of one array `[..., in]`, or an iterable of them."""
+        width, stream = batches(x)
+        return functools.reduce(cls.add, stream, cls.empty(width, sample_size=sample_size))
 
     @property
     def width(self) -> int:
@@ -76,23 +94,22 @@ class Statistics:
         """These statistics with the batch `x`, `[..., in]`.
 
         `error`, `[..., out]`, is the wanted output less `x @ w.T`: the damage done by the layers
-        upstream, which `correction` undoes as far as a linear map can.
+        upstream, which `correction` undoes as far as a linear map can. An error of more than 20
+        times the typical length counts as none.
         """
-        x = check.tokens("x", x, self.width)
-        if x.dtype != self.kept.dtype:
-            raise TypeError(f"x must be {self.kept.dtype}, like the statistics, got {x.dtype}")
-        if (error is None) != (self.cross is None) and self.count:
-            raise ValueError("error must come with every batch or with none")
-        if error is not None:
-            error = check.tokens("error", error, None if self.cross is None else len(self.cross))
-            if len(error) != len(x):
-                raise ValueError(f"error must have the {len(x)} tokens of x, got {len(error)}")
-        statistics = self
+        batch, statistics = self._checked(x, error), self
+        if int(self.count) < _FEW:  # start again, to judge the first tokens beside more
+            if self.opening is not None:
+                batch = jax.tree.map(lambda *parts: np.concatenate(parts), self.opening, batch)
+            statistics = self._cleared(*batch)
         with check.offline():
-            for size, chunk in chunks((x, error)):
-                statistics = _add(statistics, *chunk, size)
-        if not np.isfinite(float(jnp.trace(statistics.gram))):
-            raise ValueError("x is too large: the sum of its squares overflows float32")
+            for size, chunk in chunks(batch):
+                statistics, fits = _add(statistics, *chunk, size)
+                if not fits:
+                    name = "x" if error is None else "x or error"
+                    raise ValueError(f"{name} is too large: its sum of squares overflows float32")
+        if 0 < int(statistics.count) < _FEW:
+            return dataclasses.replace(statistics, opening=jax.tree.map(np.array, batch))
         return statistics
 
     def sample(self, limit: int | None = None) -> Sample:
@@ -105,19 +122,47 @@ class Statistics:
         This is least squares, shrunk along each direction of the input by the share of the fit
         that chance would give, so that few tokens give a small correction and not a wild one.
         """
-        if self.cross is None:
+        if self.errors is None or not self.count:
             raise ValueError("there is no error to correct: pass error= to add")
         with check.offline():
-            return _correction(self)
+            return _correction(self.gram, self.errors, self.count)
+
+    def _checked(self, x: Any, error: Any) -> tuple[np.ndarray, np.ndarray | None]:
+        x, count, outputs = check.tokens("x", x, self.width), int(self.count), None
+        if count + len(x) > INT32_MAX:
+            raise ValueError(f"statistics hold at most {INT32_MAX} tokens, got {count + len(x)}")
+        if count and x.dtype != self.kept.dtype:
+            raise TypeError(f"x must be {self.kept.dtype}, like earlier batches, got {x.dtype}")
+        if count and (error is None) != (self.errors is None):
+            raise ValueError("error must come with every batch or with none")
+        if error is None:
+            return x, None
+        if count and self.errors is not None:
+            outputs = len(self.errors.cross)
+        error = check.tokens("error", error, outputs).astype(np.float32, copy=False)
+        if len(error) != len(x):
+            raise ValueError(f"error must have the {len(x)} tokens of x, got {len(error)}")
+        return x, error
+
+    def _cleared(self, x: np.ndarray, error: np.ndarray | None) -> "Statistics":
+        cross = None if error is None else np.zeros((error.shape[1], self.width), np.float32)
+        return dataclasses.replace(
+            self.empty(self.width, sample_size=len(self.kept)),
+            kept=np.zeros(self.kept.shape, x.dtype),
+            errors=None if cross is None else _Errors(cross),
+        )
 
 
-def chunks(arrays: Any) -> Iterator[tuple[int, Any]]:
-    """Rows of equally long arrays, a few at a time: how many, and the rows padded with zeros."""
-    total = len(jax.tree.leaves(arrays)[0])
-    for start in range(0, total, _CHUNK):
-        size = min(_CHUNK, total - start)
-        rows, padded = slice(start, start + size), 1 << max(size - 1, 63).bit_length()
-        yield size, jax.tree.map(lambda a, r=rows, n=padded: pad_to_multiple(a[r], n, 0), arrays)
+def batches(x: Any) -> tuple[int, Iterator[Any]]:
+    """The width of an array or of a stream of them, and the arrays."""
+    stream = iter(x if isinstance(x, Iterable) and not hasattr(x, "shape") else [x])
+    for first in stream:
+        first = check.floats("x", first)
+        if not first.ndim:
+            raise ValueError("x must be [..., in], got a single number")
+        width = integer("the last axis of x", first.shape[-1], 1, WIDEST)
+        return width, itertools.chain([first], stream)
+    raise ValueError("x must hold at least one token, got no batch")
 
 
 def relative(energies: Array) -> Array:
@@ -127,28 +172,46 @@ def relative(energies: Array) -> Array:
 
 
 @jax.jit
-def _add(old: Statistics, x: Array, error: Array | None, size: Array) -> Statistics:
+def _add(old: Statistics, x: Array, error: Array | None, size: Array) -> tuple[Statistics, Array]:
+    """The new statistics, and whether float32 holds them."""
     wide = x.astype(jnp.float32)
+    own = jnp.linalg.norm(wide, axis=1)
+    lengths = old.lengths.add(own)
+    limit = _HUGE_TOKEN * lengths.typical()
+    shares = jnp.where(own > limit, limit / own, 1)[:, None]
+    gram = old.gram + _gram(wide * shares)
+    largest, errors = jnp.diagonal(gram).sum() + lengths.log_sum, None
+    if error is not None and old.errors is not None:
+        errors = _add_errors(old.errors, wide, error, shares)
+        largest += errors.energy + errors.lengths.log_sum
+
     # A token's draw depends on its place in the stream alone.
     places = old.count + jnp.arange(len(x), dtype=jnp.int32)
     keys = jax.vmap(jax.random.fold_in, (None, 0))(jax.random.key(0), places)
     draws = 1 - jax.vmap(lambda key: jax.random.uniform(key, (), jnp.float32))(keys)
-    priorities = jnp.concatenate([old.priority[:-1], jnp.linalg.norm(wide, axis=1) / draws])
-    priority, order = lax.top_k(priorities, len(old.priority))
-    cross = energy = None
-    if error is not None:
-        error = error.astype(jnp.float32)
-        cross, energy = error.T @ wide, jnp.square(error).sum()
-        if old.cross is not None and old.error_energy is not None:
-            cross, energy = cross + old.cross, energy + old.error_energy
-    return Statistics(
-        count=old.count + jnp.asarray(size, jnp.int32),
-        gram=old.gram + wide.T @ wide,
-        kept=jnp.concatenate([old.kept, x])[order[:-1]],
-        priority=priority.at[-1].max(old.priority[-1]),
-        cross=cross,
-        error_energy=energy,
+    priority, order = lax.top_k(jnp.append(old.priority[:-1], own / draws), len(old.priority))
+    kept = jnp.concatenate([old.kept, x])[order[:-1]]
+    count, priority = old.count + jnp.int32(size), priority.at[-1].max(old.priority[-1])
+    return Statistics(count, gram, kept, priority, lengths, errors), jnp.isfinite(largest)
+
+
+def _add_errors(old: _Errors, x: Array, error: Array, shares: Array) -> _Errors:
+    own = jnp.linalg.norm(error, axis=1, keepdims=True)
+    lengths = old.lengths.add(own)
+    # The fit is asked to leave a huge error as it is: to chase one would turn the correction wild.
+    error = jnp.where(own > _HUGE_ERROR * lengths.typical(), 0, error * shares)
+    return _Errors(
+        old.cross + (error * shares).T @ x, old.energy + jnp.square(error).sum(), lengths
     )
+
+
+def _gram(x: Array, halvings: int = 2) -> Array:
+    """`x.T @ x`, with the blocks below the diagonal copied from those above."""
+    if not halvings or x.shape[1] < 256:
+        return x.T @ x
+    left, right = jnp.split(x, [x.shape[1] // 2], axis=1)
+    corner = left.T @ right
+    return jnp.block([[_gram(left, halvings - 1), corner], [corner.T, _gram(right, halvings - 1)]])
 
 
 @jax.jit(static_argnums=2)
@@ -160,18 +223,19 @@ def _sample(kept: Array, priority: Array, limit: int | None) -> Sample:
 
 
 @jax.jit
-def _correction(statistics: Statistics) -> Array:
-    assert statistics.cross is not None and statistics.error_energy is not None
-    balance = relative(jnp.diag(statistics.gram))[:, None] ** -0.25
-    energies, directions = jnp.linalg.eigh(statistics.gram * balance * balance.T)
-    energies = jnp.maximum(energies, 0) + 1e-3 * jnp.median(energies) + 1e-7 * energies[-1]
+def _correction(gram: Array, errors: _Errors, count: Array) -> Array:
+    balance = relative(jnp.diagonal(gram))[:, None] ** -0.25
+    energies, directions = jnp.linalg.eigh(gram * balance * balance.T)
+    # They come sorted, so the one in the middle is the median.
+    energies = jnp.maximum(energies, 0)
+    energies += 1e-3 * energies[len(gram) // 2] + 1e-7 * energies[-1]
     directions = directions * balance
-    along = statistics.cross @ directions
-    explained = jnp.square(along).sum(0) / energies
-    total, count = statistics.error_energy, statistics.count.astype(jnp.float32)
+    along = errors.cross @ directions
+    explained = jnp.square(along / jnp.sqrt(energies)[None]).sum(0)
+    total, count = errors.energy, count.astype(jnp.float32)
     # What the fit leaves over is the better measure of chance, given tokens enough to leave some.
-    left_over = jnp.maximum(total - explained.sum(), 0) / (count - len(energies))
-    by_chance = jnp.where(count > 2 * len(energies), left_over, total / count)
+    left_over = jnp.maximum(total - explained.sum(), 0) / (count - len(gram))
+    by_chance = jnp.where(count > 2 * len(gram), left_over, total / count)
     # The James-Stein estimate, with the outputs as its many means.
     trust = jnp.where(explained > by_chance, (1 - by_chance / explained) / energies, 0)
     return (along * jnp.where(energies > 0, trust, 0)[None]) @ directions.T

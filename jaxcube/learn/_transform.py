@@ -1,6 +1,7 @@
 """What is done to a token ahead of its product with the weights, and the inverse for those."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
@@ -9,11 +10,13 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
+from jaxcube.core.arrays import is_traced
+from jaxcube.core.integers import integer
 from jaxcube.core.packing import pad_to_multiple
 from jaxcube.core.rounding import narrow, round_to
-from jaxcube.devices import Device
-from jaxcube.learn._arguments import count, floats, is_traced
-from jaxcube.learn._factors import factorize, hadamard
+from jaxcube.devices import Device, resolve
+from jaxcube.learn._arguments import float_dtype, floats
+from jaxcube.learn._factors import hadamard, padded_sizes
 from jaxcube.ops import Quantized, fake_flat_quant, flat_quant
 
 _WORST_CONDITION = 1e6  # beyond it, a float32 inverse has no correct digit to spare
@@ -29,8 +32,8 @@ class Transform:
         p2: `[N, N]`.
         channel_scale: `[M * N]`, or None once it is folded into what comes before.
         clip_ratio: the share of a token's largest magnitude that the top code stands for.
-        padding: zero channels appended to each token. An odd width needs one, since codes are
-            packed in twos.
+        padding: zero channels appended to each token. Codes are packed in twos, and a width with
+            a large prime factor does not split well.
     """
 
     p1: Array
@@ -42,10 +45,9 @@ class Transform:
     @classmethod
     def hadamard(cls, width: int, *, seed: int = 0) -> "Transform":
         """A rotation that knows nothing of the data."""
-        padding = count("width", width, 1) % 2
-        m, n = factorize(width + padding)
-        p1, p2 = jnp.asarray(hadamard(m, seed=seed).T), jnp.asarray(hadamard(n, seed=seed + 1))
-        return cls(p1, p2, None, jnp.float32(1), padding)
+        (m, n), seed = padded_sizes(width), integer("seed", seed, 0, 2**63)
+        p1, p2 = hadamard(m, seed=seed).T, hadamard(n, seed=seed + 1)
+        return jax.device_put(cls(p1, p2, None, np.float32(1), m * n - int(width)))  # type: ignore[arg-type]
 
     @property
     def size(self) -> int:
@@ -64,14 +66,11 @@ class Transform:
         self, x: ArrayLike, *, bits: int | None = None, device: Device | str | None = None
     ) -> Array:
         """The transformed tokens in the dtype of `x`; with `bits`, rounded but differentiable."""
-        return fake_flat_quant(
-            *self._operands(x), clip_ratio=self.clip_ratio, bits=bits, device=device
-        )
+        return _apply(self._usable, floats("x", x), bits, resolve(device))
 
     def quantize(self, x: ArrayLike, *, device: Device | str | None = None) -> Quantized:
         """Packed int4 codes `[..., size/2]` and scales `[...]`."""
-        values, scale = flat_quant(*self._operands(x), clip_ratio=self.clip_ratio, device=device)
-        return Quantized(values, scale.reshape(values.shape[:-1]))
+        return _quantize(self._usable, floats("x", x), resolve(device))
 
     def for_weights(self, dtype: DTypeLike = jnp.float32) -> "Transform":
         """The transform of a weight's rows that cancels this one on activations of `dtype`.
@@ -80,67 +79,125 @@ class Transform:
         to `dtype` first, as they are when they meet `x`. A singular factor is an error, or if it
         is traced, gives non-finite values.
         """
-        check_invertible(self, dtype)
-        p1, p2 = (jnp.linalg.inv(_rounded(p, dtype)).T for p in (self.p1, self.p2))
-        scale = self.channel_scale
-        scale = None if scale is None else 1 / jnp.asarray(scale, jnp.float32)
-        return Transform(p1, p2, scale, 1.0, self.padding)
+        dtype = float_dtype(dtype)
+        return _inverse(invertible(self, dtype), dtype)
 
-    def _operands(self, x: ArrayLike) -> tuple[Array, Array, Array]:
-        x = floats("x", x)
-        if x.shape[-1:] != (self.width,):
-            raise ValueError(f"x must be [..., {self.width}] to match the transform, got {x.shape}")
-        x = pad_to_multiple(x, self.size)
-        if self.channel_scale is not None:
-            _check_scale_shape(self)
-            scale = jnp.broadcast_to(jnp.asarray(self.channel_scale, jnp.float32), x.shape)
-            x = narrow(x.astype(jnp.float32) * scale, x.dtype)
-        return x, narrow(jnp.asarray(self.p1), x.dtype), narrow(jnp.asarray(self.p2), x.dtype)
+    # The checks of known values cost more than a small call, so each is made once.
+
+    @functools.cached_property
+    def _usable(self) -> "Transform":
+        """With arrays that `jit` takes, if their shapes and the clip ratio are right."""
+        with jax.ensure_compile_time_eval():  # what is kept must outlive a trace
+            return _checked(self)
+
+    @functools.cached_property
+    def _invertible_in(self) -> set[np.dtype]:
+        return set()
 
 
+def invertible(transform: Transform, dtype: DTypeLike = jnp.float32) -> Transform:
+    """The transform, unless its known values have no inverse. It may be a stack, as of experts."""
+    if not isinstance(transform, Transform):
+        raise TypeError(f"a Transform is needed, got {type(transform).__name__}")
+    transform, dtype = transform._usable, np.dtype(dtype)
+    if dtype not in transform._invertible_in:
+        for name, factor in ("p1", transform.p1), ("p2", transform.p2):
+            if not is_traced(factor):
+                _check_condition(name, np.asarray(factor).astype(dtype))
+        if (scale := transform.channel_scale) is not None and not is_traced(scale):
+            values = np.asarray(scale)
+            if not (np.isfinite(values) & (values != 0)).all():
+                raise ValueError("channel_scale is singular: it must be finite and nowhere zero")
+        transform._invertible_in.add(dtype)
+    return transform
+
+
+def single(transform: Transform) -> Transform:
+    if transform.p1.ndim != 2:
+        raise ValueError(
+            f"this is a stack of layers or transforms, with p1 {transform.p1.shape}: "
+            "take them one at a time, or through jax.vmap or jax.lax.scan"
+        )
+    return transform
+
+
+@jax.jit
 def deployable(transform: Transform) -> Transform:
     """With factors that float16 and bfloat16 both hold, so that one inverse serves every dtype."""
+    transform = jax.tree.map(lambda leaf: leaf.astype(jnp.float32), transform)
     p1, p2 = (
-        _rounded(_rounded(p, jnp.bfloat16), jnp.float16) for p in (transform.p1, transform.p2)
+        round_to(round_to(p, jnp.bfloat16), jnp.float16) for p in (transform.p1, transform.p2)
     )
     return transform.replace(p1=p1, p2=p2)
 
 
-def same(a: Transform, b: Transform) -> bool:
-    (leaves_a, layout_a), (leaves_b, layout_b) = jax.tree.flatten(a), jax.tree.flatten(b)
-    return layout_a == layout_b and all(map(np.array_equal, leaves_a, leaves_b))  # type: ignore[operator]
-
-
-def check_invertible(transform: Transform, dtype: DTypeLike = jnp.float32) -> None:
-    """Refuse known values that have no inverse. Leading axes, as of experts, are allowed."""
-    for name, factor in {"p1": transform.p1, "p2": transform.p2}.items():
+def _checked(transform: Transform) -> Transform:
+    p1, p2 = floats("p1", transform.p1), floats("p2", transform.p2)
+    for name, factor in ("p1", p1), ("p2", p2):
         if factor.ndim < 2 or factor.shape[-1] != factor.shape[-2] or not factor.size:
             raise ValueError(f"{name} must be a square matrix, got shape {factor.shape}")
-        if is_traced(factor):
-            continue
-        values = np.asarray(factor).astype(dtype).astype(np.float64)
-        if not np.isfinite(values).all():
+    if p1.shape[:-2] != p2.shape[:-2]:
+        raise ValueError(f"p1 and p2 must be stacked alike, got shapes {p1.shape} and {p2.shape}")
+    size, scale, clip = p1.shape[-1] * p2.shape[-1], transform.channel_scale, transform.clip_ratio
+    if scale is not None:
+        scale, expected = floats("channel_scale", scale), (*p1.shape[:-2], size)
+        if scale.shape != expected:
             raise ValueError(
-                f"{name} must be finite in {np.dtype(dtype)}; it holds NaN or infinity"
+                f"channel_scale must be {expected} to match p1 and p2, got {scale.shape}"
             )
-        if (condition := np.linalg.cond(values).max()) > _WORST_CONDITION:
-            raise ValueError(
-                f"{name} is singular in {np.dtype(dtype)}: its condition number is "
-                f"{condition:.3g}, and at most {_WORST_CONDITION:g} can be inverted"
-            )
-    if (scale := transform.channel_scale) is not None:
-        _check_scale_shape(transform)
-        values = np.ones(()) if is_traced(scale) else np.asarray(scale)
-        if not (np.isfinite(values) & (values != 0)).all():
-            raise ValueError("channel_scale is singular: it must be finite and nowhere zero")
+    if not is_traced(clip):
+        ratios = np.asarray(clip, np.float32)
+        if not ((ratios > 0) & (ratios <= 1)).all():
+            raise ValueError(f"clip_ratio must be in (0, 1], got {ratios}")
+        clip = clip if isinstance(clip, Array) else ratios
+    return Transform(p1, p2, scale, clip, integer("padding", transform.padding, 0, size - 1))
 
 
-def _check_scale_shape(transform: Transform) -> None:
-    expected = (*transform.p1.shape[:-2], transform.size)
-    if (shape := np.shape(transform.channel_scale)) != expected:  # type: ignore[arg-type]
-        raise ValueError(f"channel_scale must be {expected} to match p1 and p2, got {shape}")
+def _check_condition(name: str, factor: np.ndarray) -> None:
+    values = factor.astype(np.float64)
+    if not np.isfinite(values).all():
+        raise ValueError(f"{name} must be finite in {factor.dtype}; it holds NaN or infinity")
+    if np.linalg.cond(values, "fro").max() <= _WORST_CONDITION:  # a bound that needs no SVD
+        return
+    if not (condition := np.linalg.cond(values).max()) <= _WORST_CONDITION:
+        raise ValueError(
+            f"{name} is singular in {factor.dtype}: its condition number is "
+            f"{condition:.3g}, and at most {_WORST_CONDITION:g} can be inverted"
+        )
+
+
+@jax.jit(static_argnums=(2, 3))
+def _apply(transform: Transform, x: Array, bits: int | None, device: Device) -> Array:
+    operands = _operands(transform, x)
+    return fake_flat_quant(*operands, clip_ratio=transform.clip_ratio, bits=bits, device=device)
+
+
+@jax.jit(static_argnums=2)
+def _quantize(transform: Transform, x: Array, device: Device) -> Quantized:
+    operands = _operands(transform, x)
+    values, scale = flat_quant(*operands, clip_ratio=transform.clip_ratio, device=device)
+    return Quantized(values, scale.reshape(values.shape[:-1]))
+
+
+def _operands(transform: Transform, x: Array) -> tuple[Array, Array, Array]:
+    if x.shape[-1:] != (width := single(transform).width,):
+        raise ValueError(f"x must be [..., {width}] to match the transform, got {x.shape}")
+    x = pad_to_multiple(x, transform.size)
+    if transform.channel_scale is not None:
+        scale = jnp.broadcast_to(transform.channel_scale.astype(jnp.float32), x.shape)
+        x = narrow(x.astype(jnp.float32) * scale, x.dtype)
+    return x, narrow(transform.p1, x.dtype), narrow(transform.p2, x.dtype)
+
+
+@jax.jit(static_argnums=1)
+def _inverse(transform: Transform, dtype: np.dtype) -> Transform:
+    p1, p2 = (jnp.linalg.inv(_rounded(p, dtype)).mT for p in (transform.p1, transform.p2))
+    scale = transform.channel_scale
+    scale = None if scale is None else 1 / scale.astype(jnp.float32)
+    return Transform(p1, p2, scale, jnp.ones(p1.shape[:-2], jnp.float32), transform.padding)
 
 
 def _rounded(factor: Array, dtype: DTypeLike) -> Array:
-    factor = jnp.asarray(factor, jnp.float32)
+    """In float32. The gradient passes straight through."""
+    factor = factor.astype(jnp.float32)
     return factor + lax.stop_gradient(round_to(factor, jnp.dtype(dtype)) - factor)

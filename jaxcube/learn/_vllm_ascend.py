@@ -9,19 +9,19 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxcube.learn import _files as files
-from jaxcube.learn._factors import factorize
+from jaxcube.learn._factors import LARGEST_FACTOR, factorize
 from jaxcube.learn._layers import QuantLinear
-from jaxcube.learn._transform import Transform, same
+from jaxcube.learn._transform import Transform
 from jaxcube.ops import Quantized, pack_int4, unpack_int4
 
 SCHEME = "W4A4_FLATQUANT_DYNAMIC"
 WEIGHTS = "quant_model_weights.safetensors"
 DESCRIPTION = "quant_model_description.json"
-_LARGEST_FACTOR = 256
 # vLLM fuses these into one linear, which has one transform.
 _FUSED_WITH = {"k_proj": "q_proj", "v_proj": "q_proj", "up_proj": "gate_proj"}
 
@@ -41,20 +41,19 @@ def export_vllm_ascend(folder: files.Folder, layers: Mapping[str, Any]) -> None:
             "weight": unpack_int4(layer.weight.values),
             "weight_scale": scale,
             "weight_offset": np.zeros_like(scale),
-            "left_trans": layer.transform.p1.T,
+            "left_trans": np.asarray(layer.transform.p1).T,
             "right_trans": layer.transform.p2,
             "clip_ratio": np.asarray(layer.transform.clip_ratio, np.float32).reshape(1),
             "bias": layer.bias,
         }
         files.add_parts(tensors, name, parts)
     schemes = {name: "FLOAT" if name in floats else SCHEME for name in sorted(tensors)}
-    with (
-        files.replacing(Path(folder, DESCRIPTION)) as description,
-        files.replacing(Path(folder, WEIGHTS)) as weights,
-    ):
-        text = json.dumps({"version": "1.0.0", "model_quant_type": SCHEME} | schemes, indent=2)
-        description.write_text(text, encoding="utf-8")
-        files.write_tensors(weights, tensors, {"format": "pt"})
+    text = json.dumps({"version": "1.0.0", "model_quant_type": SCHEME} | schemes, indent=2)
+    writers = {
+        WEIGHTS: lambda path: files.write_tensors(path, tensors, {"format": "pt"}),
+        DESCRIPTION: lambda path: path.write_text(text, encoding="utf-8"),
+    }
+    files.write(folder, writers)
 
 
 def import_vllm_ascend(folder: files.Folder) -> dict[str, Any]:
@@ -68,7 +67,7 @@ def import_vllm_ascend(folder: files.Folder) -> dict[str, Any]:
         tensors |= shard
     if not tensors:
         raise ValueError(f"{folder} holds no tensors: {WEIGHTS} or its shards are missing")
-    return {name: _imported(name, tensors) for name in names} | tensors
+    return jax.device_put({name: _imported(name, tensors) for name in names}) | tensors
 
 
 def _obstacle(name: str, layers: Mapping[str, QuantLinear]) -> str | None:
@@ -81,16 +80,20 @@ def _obstacle(name: str, layers: Mapping[str, QuantLinear]) -> str | None:
     if transform.channel_scale is not None:
         return "its channel scale is not folded; use fold, or calibrate with channel_scale=False"
     if transform.padding:
-        return f"its width, {transform.width}, must be a multiple of 8"
+        return f"its width, {transform.width}, needs padding, which the loader does not add"
     if sizes != expected:
         return f"its factor sizes are {sizes}, and the loader expects {expected}"
     if sizes[1] % 8:
         return f"N, the size of p2, must be a multiple of 8, got {sizes[1]}"
-    if max(sizes) > _LARGEST_FACTOR:
-        return f"its factor sizes are {sizes}, and the operator takes at most {_LARGEST_FACTOR}"
-    if sibling in layers and not same(transform, layers[sibling].transform):
+    if max(sizes) > LARGEST_FACTOR:
+        return f"its factor sizes are {sizes}, and the operator takes at most {LARGEST_FACTOR}"
+    if sibling in layers and not _same(transform, layers[sibling].transform):
         return f"vLLM fuses it with {sibling}, whose transform differs; calibrate them in one call"
     return None
+
+
+def _same(a: Transform, b: Transform) -> bool:
+    return all(map(np.array_equal, jax.tree.leaves(a), jax.tree.leaves(b)))
 
 
 def _quantized_names(path: Path) -> list[str]:
@@ -100,9 +103,7 @@ def _quantized_names(path: Path) -> list[str]:
         schemes = json.loads(path.read_text(encoding="utf-8-sig")).items()
     except (AttributeError, ValueError) as error:
         raise ValueError(f"{path} is cut short, or is not a JSON object: {error}") from None
-    names = [
-        key[: -len(".weight")] for key, s in schemes if s == SCHEME and key.endswith(".weight")
-    ]
+    names = [k.removesuffix(".weight") for k, s in schemes if s == SCHEME and k.endswith(".weight")]
     if not names:
         raise ValueError(f"{path} names no weight of the scheme {SCHEME}")
     return names
@@ -114,7 +115,8 @@ def _imported(name: str, tensors: dict[str, Any]) -> QuantLinear:
         for part in ("weight", "weight_scale", "left_trans", "right_trans", "clip_ratio")
     )
     tensors.pop(f"{name}.weight_offset", None)  # the loader reads it and never uses it
-    if codes.dtype != np.int8 or codes.ndim != 2 or codes.min() < -8 or codes.max() > 7:
+    is_matrix = codes.dtype == np.int8 and codes.ndim == 2 and codes.size
+    if not (is_matrix and codes.min() >= -8 and codes.max() <= 7):
         raise ValueError(f"{name}.weight must be an int8 matrix of codes from -8 to 7")
     transform = Transform(left.T, right, None, clip_ratio.astype(np.float32).squeeze())
     weight = Quantized(pack_int4(codes), scale.astype(np.float32).reshape(-1))

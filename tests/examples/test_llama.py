@@ -7,9 +7,9 @@ import pytest
 from safetensors.numpy import save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from examples.llama import quantize, text
+from examples.llama import text
 from examples.llama.__main__ import main
-from examples.llama.model import Linear, from_entries, logits, perplexity, read_model
+from examples.llama.model import from_entries, logits, perplexity, read_model
 from jaxcube import learn
 from tests.learn.compiling import quick_compiles  # noqa: F401
 
@@ -142,10 +142,3 @@ def test_another_architecture_is_refused(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(CONFIG | {"model_type": "gemma"}))
     with pytest.raises(ValueError, match="model_type is 'gemma'"):
         read_model(tmp_path)
-
-
-def test_the_error_of_a_huge_token_is_left_out_wherever_it_stands():
-    x, wanted = np.zeros((8, 4), np.float32), np.ones((8, 3), np.float32)
-    wanted[5] = 1000
-    error = quantize._error([Linear(np.ones((3, 4), np.float32), None)], x, [wanted])
-    assert error[:, 0].tolist() == [0, 1, 1, 1, 1, 0, 1, 1]

@@ -69,12 +69,14 @@ def test_a_stream_gives_what_its_tokens_give(layer, linear, sqnr):
         assert sqnr(streamed(x), wanted) == pytest.approx(sqnr(layer(x), wanted), abs=0.3)
 
 
-def test_a_huge_token_does_not_ruin_the_rest(linear, sqnr):
-    x = linear.x.copy()
-    x[0, 5] = 1e4
-    y, wanted = learn.calibrate(x, linear.w)(linear.held_out), linear.held_out @ linear.w.T
-    start = learn.calibrate(x, linear.w, **START)(linear.held_out)
-    assert np.median(sqnr(y, wanted, 1)) > max(np.median(sqnr(start, wanted, 1)), 15)
+@pytest.mark.parametrize("channels", [slice(5, 6), slice(None)])
+def test_a_huge_token_does_not_ruin_the_rest(layer, linear, sqnr, channels):
+    x, wanted = np.tile(linear.x, (8, 1)), linear.held_out @ linear.w.T + linear.bias
+    x[0, channels] = 1e6
+    spoiled = learn.calibrate(learn.Statistics.of(np.split(x, 8)), linear.w, bias=linear.bias)
+    before, after = (np.median(sqnr(each(linear.held_out), wanted, 1)) for each in (layer, spoiled))
+    assert after > before - 2
+    assert sqnr(spoiled(x[:256]), x[:256] @ linear.w.T) > 18
 
 
 def test_large_activations_stay_within_float16(linear, sqnr):
@@ -124,17 +126,20 @@ def test_bad_input_is_named(linear):
     for arguments, options, error, message in [
         ((spoiled, w), {}, ValueError, r"x must be finite.*nan at \[3, 7\]"),
         ((x, [w, spoiled]), {}, ValueError, r"w\[1\] must be finite"),
-        ((x, w.T), {}, ValueError, r"w must be \[out, 48\].*\(48, 24\)"),
+        ((x, w.T), {}, ValueError, r"w must be \[out, 48\].*\(48, 24\); transpose"),
         ((x[:0], w), {}, ValueError, "at least one token"),
         (([], w), {}, ValueError, "at least one token"),
         ((x, []), {}, ValueError, "at least one weight"),
         ((np.int8(x), w), {}, TypeError, "x must be float16, bfloat16 or float32, got int8"),
         ((x, w), {"bias": linear.bias[:3]}, ValueError, r"bias must be \[24\]"),
         ((x, [w, w]), {"bias": linear.bias}, ValueError, "bias must have the form of w"),
-        ((x, w), {"steps": -1}, ValueError, "steps must be at least 0"),
+        ((x, w), {"steps": -1}, ValueError, "steps must be from 0 to 1000000"),
+        ((x, w), {"steps": 10**9}, ValueError, "steps must be from 0 to 1000000"),
         ((x, w), {"learning_rate": 0}, ValueError, "learning_rate must be positive"),
         ((x, w), {"ties": [0, 1]}, ValueError, "ties must be 48 integers"),
         ((x, w), {"start": learn.Transform.hadamard(16)}, ValueError, "the 48 channels"),
     ]:
         with pytest.raises(error, match=message):
             learn.calibrate(*arguments, **options)
+    with pytest.raises(TypeError, match=r"w is traced.*outside jit"):
+        jax.jit(learn.calibrate)(x, w)

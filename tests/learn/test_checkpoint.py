@@ -63,7 +63,7 @@ def test_damaged_and_foreign_files_are_named(layer, tmp_path):
         ({"a.p1": np.ones((6, 6), np.float32)}, ours, "a: p1 is singular"),
         ({"a.weight": tensors["a.weight"][:3]}, ours, r"a: weight must be uint8 \(24, 24\)"),
         ({"a.weight_scale": np.full(24, np.nan)}, ours, "a: weight_scale must be finite"),
-        ({"a.clip_ratio": np.array(4.0)}, ours, r"a: clip_ratio must be one ratio in \(0, 1\]"),
+        ({"a.clip_ratio": np.array(4.0)}, ours, r"a: clip_ratio must be in \(0, 1\]"),
     ]:
         safetensors.numpy.save_file(tensors | changes, path, metadata)
         with pytest.raises(ValueError, match=message):

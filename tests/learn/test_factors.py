@@ -53,7 +53,9 @@ def test_other_sizes_are_random_orthogonal(n):
 
 @pytest.mark.parametrize("function", [learn.factorize, learn.hadamard])
 def test_bad_sizes_are_refused(function):
-    with pytest.raises(ValueError, match="at least 1, got 0"):
+    with pytest.raises(ValueError, match=r"positive and at most \d+; got 0"):
         function(0)
+    with pytest.raises(ValueError, match="at most"):
+        function(2**89 - 1)  # a prime
     with pytest.raises(TypeError, match="integer"):
         function(4.0)

@@ -38,11 +38,32 @@ def test_the_correction_fits_a_linear_error_and_not_noise(linear, sqnr):
     assert not np.any(empty.add(0 * x, error=noise).correction())
 
 
+@pytest.mark.parametrize("cuts", [[], [1, 2, 40]])
+@pytest.mark.parametrize("token_size", [1, 1000])
+def test_a_huge_error_does_not_spoil_the_correction(linear, sqnr, cuts, token_size):
+    rng = np.random.default_rng(0)
+    x, error = linear.x.copy(), linear.x @ linear.w.T
+    x[[0, 200]] *= token_size
+    error[[0, 200]] = 1e6 * rng.normal(size=(2, 24))
+    statistics = learn.Statistics.empty(48)
+    for batch, its_error in zip(np.split(x, cuts), np.split(error, cuts), strict=True):
+        statistics = statistics.add(batch, error=its_error)
+    change = np.asarray(statistics.correction())
+    # A huge token's output is left as it is, which takes a direction from the fit.
+    floor = 15 if token_size == 1 else 5
+    assert sqnr(linear.held_out @ change.T, linear.held_out @ linear.w.T) > floor
+
+
+def test_wide_moments_are_those_of_numpy():
+    x = np.float32(np.random.default_rng(0).normal(size=(64, 515)))
+    np.testing.assert_allclose(learn.Statistics.of(x, sample_size=8).gram, x.T @ x, atol=1e-4)
+
+
 def test_batches_that_do_not_fit_are_refused(linear):
     statistics, x = learn.Statistics.of(linear.x), linear.x
-    with pytest.raises(ValueError, match=r"x must be \[tokens, 48\]"):
+    with pytest.raises(ValueError, match=r"x must be \[..., 48\]"):
         statistics.add(x[:, :8])
-    with pytest.raises(TypeError, match="x must be float32, like the statistics"):
+    with pytest.raises(TypeError, match="x must be float32, like earlier batches"):
         statistics.add(np.float16(x))
     with pytest.raises(ValueError, match="every batch or with none"):
         statistics.add(x, error=x)

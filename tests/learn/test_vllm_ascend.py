@@ -79,7 +79,7 @@ def test_what_would_not_deploy_is_refused(layer, folded, tmp_path):
         ({"a": layer}, "a would not deploy: its channel scale is not folded"),
         ({"a": blank(2, 32)}, r"sizes are \(2, 32\), and the loader expects \(8, 8\)"),
         ({"a": blank(12, 12)}, "must be a multiple of 8, got 12"),
-        ({"a": blank(6, 8, padding=1)}, "its width, 47, must be a multiple of 8"),
+        ({"a": blank(6, 8, padding=1)}, "its width, 47, needs padding"),
         ({"a": blank(256, 264)}, "at most 256"),
         ({"a": jax.tree.map(lambda leaf: jnp.stack([leaf]), folded)}, "a stack of layers"),
         ({"a.q_proj": folded, "a.v_proj": blank(6, 8)}, "vLLM fuses it with a.q_proj"),
