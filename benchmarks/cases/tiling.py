@@ -109,6 +109,9 @@ def flat_quant_plans():
     ):
         call = partial(Ascend(chip).plan_flat_quant, shape, **options)
         yield Case("Ascend.plan_flat_quant", describe(shape, **options), call, device=chip)
+    plan = partial(Ascend("910B2").plan_flat_quant, (4096, 64, 64))
+    work = "4096x64x64, with its buffers"
+    yield Case("Ascend.plan_flat_quant", work, lambda: dict(plan().buffers), device="910B2")
 
 
 def commands(folder):
