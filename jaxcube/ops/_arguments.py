@@ -1,5 +1,6 @@
 """Checks that several ops make of their arguments."""
 
+import math
 from functools import lru_cache
 from types import SimpleNamespace
 from typing import Any
@@ -56,6 +57,12 @@ def as_packed(name: str, value: Any) -> Any:
 def as_shape(shape: Any) -> tuple[int, ...]:
     extents = [shape] if type(shape) is int or not np.iterable(shape) else shape
     return tuple([integer("shape", extent, 0) for extent in extents])
+
+
+def check_result(shape: tuple[Any, ...]) -> None:
+    """Refuse a shape that no machine could hold. XLA multiplies the extents of empty arrays too."""
+    if math.prod(max(extent, 1) for extent in shape if isinstance(extent, int)) >= 2**40:
+        raise ValueError(f"a result must have fewer than 2**40 elements, got shape {shape}")
 
 
 def one_of(choices: Any) -> str:

@@ -18,7 +18,8 @@ from jaxcube.devices import Device, resolve
 from jaxcube.ops._arguments import FLOATS, resident, with_dtype
 from jaxcube.ops._groups import tokens_to_process
 from jaxcube.ops._quantized import Quantized
-from jaxcube.ops._sharding import over_tokens
+from jaxcube.ops._sharding import split_like
+from jaxcube.ops._tokens import over_tokens
 
 
 def flat_quant(
@@ -81,7 +82,8 @@ def _flat_quant(
         return values.reshape(len(x), *packed_shape), scale
 
     packed_shape = (*x.shape[len(lead) : -1], x.shape[-1] // 2)
-    return Quantized(*_per_token(_no_gradient("flat_quant", run), x, p1, p2, clip_ratio, active))
+    values, scale = _per_token(_no_gradient("flat_quant", run), x, p1, p2, clip_ratio, active)
+    return Quantized(split_like(values, x), scale)
 
 
 def flat_quant_mx(
@@ -168,7 +170,7 @@ def _fake_flat_quant(
 
     token_shape = x.shape[len(_leading_axes(x, p1, p2)) :]
     # Without this, each platform's branch would keep its own copy of `x` for the backward pass.
-    return jax.checkpoint(partial(_per_token, run))(x, p1, p2, clip_ratio, None)
+    return split_like(jax.checkpoint(partial(_per_token, run))(x, p1, p2, clip_ratio, None), x)
 
 
 def _per_token(
@@ -224,7 +226,7 @@ def _checked_ratio(clip_ratio: Any) -> Any:
         raise TypeError(f"clip_ratio must be a real number in (0, 1], got {ratio.dtype}")
     if is_traced(ratio):
         return ratio
-    values = np.asarray(ratio, np.float32)
+    values = np.asarray(ratio, np.float32, order="C")  # a vast broadcast fails here, at once
     if not (values.min(initial=1) > 0 and values.max(initial=1) <= 1):
         wrong = values[~((values > 0) & (values <= 1))]
         raise ValueError(f"clip_ratio must be in (0, 1], got {wrong[0]!s}")

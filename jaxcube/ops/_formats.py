@@ -15,7 +15,7 @@ from jaxcube.core.dtypes import bit_width
 from jaxcube.core.formats import ORDERS, Fractals
 from jaxcube.core.integers import FRACTAL, ceil_div, round_up
 from jaxcube.devices import Device, resolve
-from jaxcube.ops._arguments import PACKED, as_shape, one_of, with_dtype
+from jaxcube.ops._arguments import PACKED, as_shape, check_result, one_of, with_dtype
 from jaxcube.ops._sharding import gathered, over_leading
 
 Role = Literal["input", "result"] | None
@@ -95,6 +95,7 @@ def from_format(
 def _from_format(z: Array, name: str, shape: tuple[int, ...], role: Role, packed: bool) -> Array:
     if len(shape) < 2 or (name == "VECTOR" and shape[-2] != 1):
         raise ValueError(f"shape must be that of a matrix (one row for VECTOR), got {shape}")
+    check_result(shape)
     *lead, rows, columns = shape
     c0 = _c0(z, name, role, packed)
     if name in ORDERS:

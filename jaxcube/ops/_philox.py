@@ -16,7 +16,7 @@ from jaxcube.core.dtypes import parse_dtype
 from jaxcube.core.integers import integer
 from jaxcube.devices import Device, resolve
 from jaxcube.kernels.philox import Stream
-from jaxcube.ops._arguments import as_shape, one_of
+from jaxcube.ops._arguments import as_shape, check_result, one_of
 from jaxcube.ops._sharding import over_leading
 
 _DTYPES = tuple(map(np.dtype, ("uint32", "int32", "float32")))
@@ -73,13 +73,13 @@ def _philox(
     size, columns = math.prod(shape), shape[-1] if shape else 1
     if size > _MAX_WORDS:
         raise ValueError(f"shape {shape} has {size} words, and one call makes at most {_MAX_WORDS}")
+    check_result(shape)
     stride = columns if stride is None else integer("stride", stride, columns, 2**32 - 1)
     if stride == columns or size <= columns:
         columns = stride = size
     stream = Stream(size // columns if size else 1, columns, stride, int(rounds), dtype)
-    return over_leading(
-        lambda k, c: device.philox(k, c, stream).ravel().reshape(shape), 0, key, counter
-    )
+    words = over_leading(lambda key, counter: device.philox(key, counter, stream), 0, key, counter)
+    return words.ravel().reshape(shape)  # in two steps, which `vmap` can follow over a mesh
 
 
 def _words(name: str, value: Any, count: int) -> Any:

@@ -88,10 +88,9 @@ def pack_int4(
     """
     resolve(device)
     codes = as_array("a", a)
-    if codes.dtype.itemsize == 8 and codes.dtype.kind in "iu":
-        _check_codes(codes)  # before jit cuts them to 32 bits
     packed, outside = _pack_int4(codes, axis, parse_dtype(dtype))
-    if is_traced(outside) or np.asarray(outside):
+    # `jit` may have cut 64-bit values to 32, and so hidden one that is outside.
+    if codes.dtype.itemsize == 8 or is_traced(outside) or np.asarray(outside):
         _check_codes(codes)
     return packed
 

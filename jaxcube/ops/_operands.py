@@ -1,0 +1,48 @@
+"""Checks of the matrices, biases, scales and offsets that the products take."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxcube.core.arrays import as_array
+from jaxcube.ops._arguments import resident
+
+
+def matrix_extents(name: str, a: Array, transposed: bool) -> tuple[int, int]:
+    if a.ndim < 2:
+        raise ValueError(f"{name} must be a matrix or a batch of them, got shape {a.shape}")
+    return (a.shape[-1], a.shape[-2]) if transposed else (a.shape[-2], a.shape[-1])
+
+
+def as_real(name: str, value: Any) -> Any:
+    """A bias, a scale or an offset as an array, with no integer that `jit` would wrap."""
+    if value is None:
+        return None
+    if type(value) in (float, int) and abs(value) < 2**31:
+        return resident(np.float32(value) if type(value) is float else np.int32(value))
+    array = as_array(name, value)
+    kind = array.dtype.kind
+    if kind in "cb":
+        raise TypeError(f"{name} must hold real numbers, got {array.dtype}")
+    if not isinstance(array, np.ndarray):
+        return array
+    whole = kind in "iu"
+    if name == "scale" and whole and (array.dtype == np.uint64 or (array >= 2**31).any()):
+        raise TypeError("scale must hold numbers; read 64-bit words with unpack_scale")
+    if name == "offset" and np.isnan(array).any():
+        raise ValueError("offset must hold numbers, got nan")
+    if whole and (wrapped := array[array != array.astype(np.int32)]).size:
+        raise ValueError(f"{name} must fit int32, got {wrapped[0]}")
+    return array
+
+
+def per_column(name: str, values: Array, n: int) -> Array:
+    if values.shape not in ((), (1,), (1, 1), (n,), (1, n)):
+        raise ValueError(f"{name} must be one number or one per column, [{n}]; got {values.shape}")
+    return values.reshape(1, values.size)
+
+
+def column_factors(name: str, values: Array | None, n: int) -> Array | None:
+    return None if values is None else per_column(name, values.astype(jnp.float32), n)
