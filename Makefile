@@ -1,4 +1,5 @@
 # Each target builds the virtual environment that it needs.
+SHELL := bash
 PYTHON ?= python3
 VENV ?= .venv
 PINS ?=
@@ -20,9 +21,9 @@ lint: $(VENV)/.lint
 	$(BIN)/lint-imports
 
 bench: $(VENV)/.bench
-	for name in flat_quant matmul elementwise tiling golden learn; do \
-		$(BIN)/python -m benchmarks.$$name || exit; \
-	done
+	mkdir -p build
+	set -o pipefail; $(BIN)/python -m benchmarks $(ARGS) | tee build/timings.md
+	$(BIN)/python -m benchmarks.chart build/timings.md build/speed.svg
 
 # One stamp for each extra of pyproject.toml.
 $(VENV)/.%: pyproject.toml

@@ -14,7 +14,7 @@ def once(run: Callable[[], object]) -> float:
     """The milliseconds of one run."""
     start = time.perf_counter()
     result = run()
-    for leaf in jax.tree.leaves(result) if isinstance(result, tuple | list) else [result]:
+    for leaf in [result] if hasattr(result, "dtype") else jax.tree.leaves(result):
         if hasattr(leaf, "block_until_ready"):
             leaf.block_until_ready()
     return 1e3 * (time.perf_counter() - start)
@@ -40,3 +40,10 @@ def print_row(*cells: object, header: bool = False) -> None:
     texts = [f"{cell:.3g}" if isinstance(cell, float) and cell < 999 else cell for cell in cells]
     row = " | ".join(f"{t:.0f}" if isinstance(t, float) else str(t) for t in texts)
     print(f"| {row} |" + ("\n" + "|---" * len(cells) + "|") * header, flush=True)
+
+
+def read_rows(markdown: str) -> list[dict[str, str]]:
+    """The rows that `print_row` wrote, by the names of their columns."""
+    lines = [line for line in markdown.splitlines() if line.startswith("| ")]
+    names, *rows = ([cell.strip() for cell in line.split("|")[1:-1]] for line in lines)
+    return [dict(zip(names, row, strict=True)) for row in rows]

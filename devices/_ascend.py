@@ -39,20 +39,31 @@ class Ascend(Device):
         object.__setattr__(self, "platform", chip)
 
     def plan_flat_quant(
-        self, shape: Sequence[int], dtype: Any = "float16", *, mx: bool = False
+        self,
+        shape: Sequence[int],
+        dtype: Any = "float16",
+        *,
+        mx: bool = False,
+        buffers: bool = True,
     ) -> FlatQuantPlan:
-        """What the host would choose for an `x` of `shape`, `(K, M, N)`. `mx` asks for FP4."""
+        """What the host would choose for an `x` of `shape`, `(K, M, N)`. `mx` asks for FP4.
+
+        Counting the bytes in each buffer means tracing the loops, which `buffers=False` spares.
+        """
         if np.shape(shape) != (3,) or np.asarray(shape).dtype.kind not in "iu" or min(shape) < 0:
             raise ValueError(f"shape must be three sizes (K, M, N), got {shape!r}")
         k, m, n = map(int, shape)
         shapes = ((k, m, n), (m, m), (n, n))
         x, p1, p2 = (jax.ShapeDtypeStruct(s, parse_dtype(dtype)) for s in shapes)
-        with budget(self.platform) as buffers:
+        if not buffers:
+            _limits.check_flat_quant(self.platform, x, p1, p2, mx)
+            return self._host(x, mx).plan({})
+        with budget(self.platform) as held:
             if mx:
-                jax.eval_shape(partial(self._flat_quant_mx, buffers, dst_type_max=0), x, p1, p2)
+                jax.eval_shape(partial(self._flat_quant_mx, held, dst_type_max=0), x, p1, p2)
             else:
-                jax.eval_shape(partial(self._flat_quant, buffers), x, p1, p2, np.float32(1), None)
-        return self._host(x, mx).plan({b: buffers.used(b) for b in capacities(self.platform)})
+                jax.eval_shape(partial(self._flat_quant, held), x, p1, p2, np.float32(1), None)
+        return self._host(x, mx).plan({b: held.used(b) for b in capacities(self.platform)})
 
     def accept_flat_quant(self, x: Array, p1: Array, p2: Array, bits: int) -> Arithmetic:
         _limits.check_flat_quant(self.platform, x, p1, p2, mx=False)
@@ -70,6 +81,7 @@ class Ascend(Device):
 
     def accept_matmul(self, call: Matmul, columns: Columns) -> Matmul:
         chip, shape = self.platform, call.shape
+        _limits.check_matmul(chip, call)
         # Scales for each row, and results that the cube cannot write, are the vector core's job.
         on_cube = columns.row_scale is None and (not call.packed_b or call.out_dtype == jnp.float16)
         options: dict[str, Any] = {

@@ -5,6 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 
 from jaxcube.core.errors import UnsupportedError
+from jaxcube.kernels.matmul import Matmul
 from jaxcube.kernels.philox import Stream
 from jaxcube.tiling import PlatformInfo
 
@@ -51,6 +52,10 @@ def check_flat_quant(chip: PlatformInfo, x: Any, p1: Any, p2: Any, mx: bool) -> 
 def check_group_list(chip: PlatformInfo, groups: int) -> None:
     require_op(chip, "group_list")
     _require(groups <= MAX_GROUPS, chip, f"a group_list of at most {MAX_GROUPS} groups", groups)
+
+
+def check_matmul(chip: PlatformInfo, call: Matmul) -> None:
+    _require(min(call.shape) >= 1, chip, "a product with M, N and K of 1 or more", call.shape)
 
 
 def check_philox(chip: PlatformInfo, stream: Stream) -> None:

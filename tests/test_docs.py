@@ -1,31 +1,51 @@
-"""Every Python block of the manual runs as it stands, and so does every docstring example."""
+"""The code of the manual runs as it stands, and so does every docstring example."""
 
 import doctest
 import importlib
 import pkgutil
 import re
+import shlex
+import subprocess
 from pathlib import Path
 
 import jax
 import pytest
+from typer.testing import CliRunner
 
 import jaxcube
+from jaxcube.cli import app
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-def python_blocks(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.M | re.S)
+def blocks(page):
+    """The language and the text of each."""
+    return re.findall(r"^```(\w*)\n(.*?)^```", page.read_text(encoding="utf-8"), re.M | re.S)
 
 
-@pytest.mark.parametrize("page", [*filter(python_blocks, PAGES)], ids=lambda page: page.name)
+def run_line(line):
+    """Run a line of jaxcube's own. For the others, check that what they name exists."""
+    words = shlex.split(line, comments=True)
+    if words[:1] == ["jaxcube"]:
+        expected = re.search(r"# exits (\d)$|$", line)[1] or 0
+        result = CliRunner().invoke(app, words[1:], catch_exceptions=False)
+        assert result.exit_code == int(expected), f"{line}\n{result.output}"
+    elif words[:1] == ["make"]:
+        subprocess.run(["make", "--dry-run", *words[1:]], cwd=ROOT, check=True)
+
+
+@pytest.mark.parametrize("page", [*filter(blocks, PAGES)], ids=lambda page: page.name)
 def test_the_code_of_a_page_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     namespace = {"__name__": "__main__"}
     with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-        for block in python_blocks(page):
-            exec(compile(block, str(page), "exec"), namespace)
+        for language, text in blocks(page):
+            if language == "python":
+                exec(compile(text, str(page), "exec"), namespace)
+            elif language == "sh":
+                for line in text.replace("\\\n", " ").splitlines():
+                    run_line(line)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -47,6 +47,16 @@ def round_to(x: Array, dtype: DTypeLike) -> Array:
     )
 
 
+def widen_by_bits(x: Array) -> Array:
+    """Float16 as float32, in integer steps."""
+    bits = lax.bitcast_convert_type(x, jnp.uint16).astype(jnp.int32)
+    size = bits & 0x7FFF
+    exponent_step = jnp.where(size >= 0x7C00, jnp.int32(255 - 31), 127 - 15)
+    normal = (size << FLOAT32_MANTISSA - FLOAT16_MANTISSA) + (exponent_step << FLOAT32_MANTISSA)
+    subnormal = to_bits(size.astype(jnp.float32) * 2.0**-24)
+    return from_bits(jnp.where(size < 0x400, subnormal, normal) | (bits & 0x8000) << 16)
+
+
 def round_mantissa(x: Array, kept: int) -> Array:
     """Round float32 to `kept` mantissa bits, ties to even. A NaN may come out as anything."""
     dropped = FLOAT32_MANTISSA - kept

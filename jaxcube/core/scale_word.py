@@ -6,6 +6,7 @@ from numpy.typing import ArrayLike
 SCALE_MANTISSA = 10
 OFFSET_RANGE = (-256, 255)
 
+_TINY = np.finfo(np.float32).tiny
 _SCALE_BITS = 0xFFFFE000
 _SHIFTS_FIRST = 1 << 36
 _OFFSET_AT = 37
@@ -20,14 +21,17 @@ def pack_scale(scale: ArrayLike, offset: ArrayLike = 0) -> np.ndarray:
     """
     with np.errstate(over="ignore"):
         scale, offset = np.asarray(scale, np.float32), np.asarray(offset, np.float32)
-    normal = np.isfinite(scale) & ((scale == 0) | (abs(scale) >= np.finfo(np.float32).tiny))
-    if not normal.all():
-        raise ValueError(f"scale must be zero or a normal float32, got {scale[~normal][0]}")
+    bits, size = scale.view(np.uint32), abs(scale)
+    # Two quick reductions clear nearly every input, zeros aside.
+    if not _TINY <= size.min(initial=1) <= size.max(initial=1) < np.inf:
+        wrong = scale[~((size == 0) | ((size >= _TINY) & (size < np.inf)))]
+        if wrong.size:
+            raise ValueError(f"scale must be zero or a normal float32, got {wrong[0]}")
     if np.isnan(offset).any():
         raise ValueError("offset must be a number, got nan")
-    field = np.clip(np.rint(offset), *OFFSET_RANGE).astype(np.int64) & 0x1FF
-    bits = scale.view(np.uint32).astype(np.int64) & _SCALE_BITS
-    return (bits | (field << _OFFSET_AT) | _SIGNED_RESULT).astype(np.uint64)
+    low, high = OFFSET_RANGE
+    field = np.minimum(np.maximum(np.rint(offset), low), high).astype(np.int64) & 0x1FF
+    return (bits & _SCALE_BITS) | ((field << _OFFSET_AT) | _SIGNED_RESULT).astype(np.uint64)
 
 
 def unpack_scale(words: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
@@ -35,9 +39,8 @@ def unpack_scale(words: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
     words = np.asarray(words)
     if words.dtype.kind not in "iu":
         raise TypeError(f"words must be 64-bit integers, got {words.dtype}")
-    bits = words.astype(np.int64)
-    if (bits & _SHIFTS_FIRST).any():
+    bits = words.astype(np.int64, copy=False)
+    if np.bitwise_or.reduce(bits, None) & _SHIFTS_FIRST:
         raise ValueError("words must have bit 36 clear: the shift that it asks for is not modelled")
-    field = (bits >> _OFFSET_AT) & 0x1FF
-    offset = (field ^ 0x100) - 0x100
-    return (bits & _SCALE_BITS).astype(np.uint32).view(np.float32), offset.astype(np.int32)
+    offset = (bits >> _OFFSET_AT).astype(np.int32) << 23 >> 23  # nine bits, with their sign
+    return (bits.astype(np.uint32) & _SCALE_BITS).view(np.float32), offset

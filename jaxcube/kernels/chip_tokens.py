@@ -14,7 +14,8 @@ from jaxcube.core.packing import pad_to_multiple
 from jaxcube.kernels import flat_quant as token
 from jaxcube.kernels import mx
 from jaxcube.kernels.buffers import Buffers
-from jaxcube.kernels.cube import Blocks, tiled_product
+from jaxcube.kernels.cube import tiled_product
+from jaxcube.kernels.cube_core import Blocks
 from jaxcube.kernels.product import product
 from jaxcube.kernels.schedule import Index, block_filler, map_blocks, repeat
 from jaxcube.kernels.tokens import per_token

@@ -8,10 +8,9 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jaxcube.core.packing import pad_to
-from jaxcube.core.rounding import narrow, round_to
-from jaxcube.kernels.schedule import auto_shards
+from jaxcube.core.rounding import narrow, round_to, widen_by_bits
 
-_LONG_ROW = 256
+_VECTOR_CAST_ROW = 64  # in shorter rows, the CPU casts float16 one element at a time
 
 
 def product(a: Array, b: Array, dtype: DTypeLike, transpose_b: bool = False) -> Array:
@@ -35,10 +34,8 @@ def _matmul(a: Array, b: Array) -> Array:
 @partial(jax.custom_jvp, nondiff_argnums=(2,))
 def _float_product(a: Array, b: Array, dtype: DTypeLike) -> Array:
     def widened(x: Array) -> Array:
-        if x.dtype != jnp.float16 or x.shape[-1] > _LONG_ROW or auto_shards(x) > 1:
-            return round_to(x, dtype)
-        # Float16 is converted a vector at a time only in a long loop.
-        return lax.optimization_barrier(round_to(x.ravel(), dtype)).reshape(x.shape)
+        is_slow = x.dtype == dtype == jnp.float16 and x.shape[-1] < _VECTOR_CAST_ROW
+        return widen_by_bits(x) if is_slow else round_to(x, dtype)
 
     def in_float32(a: Array, b: Array) -> Array:
         return _matmul(widened(a), widened(b))

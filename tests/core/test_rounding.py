@@ -33,3 +33,10 @@ def test_rounding_at_every_tie_and_beside_it(dtype):
     rounded = jax.jit(lambda x: rounding.round_to(x, jnp.dtype(dtype)))(x)
     np.testing.assert_array_equal(rounded, x.astype(dtype).astype(np.float32))
     np.testing.assert_array_equal(rounding.round_mantissa(x, 10), oracle.eleven_bits(x))
+
+
+def test_every_float16_widens_by_bits_as_by_a_cast():
+    halves = np.arange(2**16, dtype=np.uint16).view(np.float16)
+    wide, number = np.asarray(jax.jit(rounding.widen_by_bits)(halves)), ~np.isnan(halves)
+    assert wide[number].tobytes() == halves[number].astype(np.float32).tobytes()
+    assert np.isnan(wide[~number]).all()
