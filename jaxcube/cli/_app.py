@@ -1,9 +1,11 @@
 """The command tree, and the exit status: 0 success, 1 a comparison failed, 2 bad usage or input."""
 
+import contextlib
 import gc
+import io
 import signal
 import sys
-from typing import Any
+from collections.abc import Iterator
 
 import typer
 from typer.core import TyperGroup
@@ -14,23 +16,32 @@ from jaxcube.cli._devices import devices
 from jaxcube.cli._tile import tile
 
 
-class _PlainErrors(TyperGroup):
-    """Reports bad input as one line of plain text, in place of a traceback or a panel."""
+@contextlib.contextmanager
+def _plain_errors() -> Iterator[None]:
+    """Report bad input as one line of plain text, in place of a traceback or a panel."""
+    try:
+        yield
+    except (ValueError, TypeError, OSError, MemoryError, typer.TyperException) as error:
+        if message := _message(error):  # a bare group has printed its help instead
+            typer.echo(f"error: {' '.join(message.splitlines())}", err=True)
+        raise typer.Exit(2) from error
 
-    def invoke(self, ctx: Any) -> Any:
-        try:
-            return super().invoke(ctx)
-        except BrokenPipeError:
-            raise  # the reader left, as `| head` does; typer ends quietly
-        except (ValueError, TypeError, OSError, typer.TyperException) as error:
-            message = error.format_message() if hasattr(error, "format_message") else str(error)
-            if message:  # a bare group has printed its help instead
-                typer.echo(f"error: {' '.join(message.splitlines())}", err=True)
-            raise typer.Exit(2) from error
+
+def _message(error: BaseException) -> str:
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
+    if isinstance(error, MemoryError):
+        return f"out of memory. {error}"
+    return error.format_message() if hasattr(error, "format_message") else str(error)
+
+
+class _Commands(TyperGroup):
+    parse_args = _plain_errors()(TyperGroup.parse_args)
+    invoke = _plain_errors()(TyperGroup.invoke)
 
 
 app = typer.Typer(
-    cls=_PlainErrors,
+    cls=_Commands,
     help="Golden files, comparison and matmul tiling for Ascend NPUs, with no NPU at hand.",
     no_args_is_help=True,
     add_completion=False,
@@ -45,7 +56,18 @@ app.command()(devices)
 
 def main() -> None:
     """The console script."""
-    gc.freeze()  # sweeping JAX's modules again and again takes a fifth of a small run
     # Unwind on `kill` as on Ctrl-C, so that half-written files are cleared away.
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
-    app(prog_name="jaxcube")
+    if sys.platform != "win32":
+        # If the reader leaves, as `| head` does, end quietly: Python's status 1 would be a verdict.
+        signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    if isinstance(
+        sys.stdout, io.TextIOWrapper
+    ):  # a file's name may not fit the terminal's encoding
+        sys.stdout.reconfigure(errors="backslashreplace")
+    # Sweeping JAX's modules, as they load and again at exit, would take a fifth of a small run.
+    gc.set_threshold(500_000)
+    try:
+        app(prog_name="jaxcube")
+    finally:
+        gc.freeze()

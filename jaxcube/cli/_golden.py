@@ -44,7 +44,7 @@ def _run(
     ] = Path(),
     soc: Annotated[
         str | None,
-        Option(help="A chip such as 910B2, or its .ini file; by default one that has the op."),
+        Option(help="A chip such as 910B2, or its .ini file; by default one with the op."),
     ] = None,
     force: Annotated[
         bool, Option("--force", help="Replace files in the way that no earlier run wrote.")

@@ -11,11 +11,13 @@ import numpy as np
 from jaxcube.core.integers import integer
 
 Shape = str | int | Sequence[int]
+Block = tuple[int, ...] | None  # rows and columns
 Bounds = str | Sequence[float]
 _Number = TypeVar("_Number")
+_LARGEST = 2**62
 
 
-def whole(name: str, value: Any, low: int = 1, high: int = 2**62) -> int:
+def whole(name: str, value: Any, low: int = 1, high: int = _LARGEST) -> int:
     """One integer, given as such or as decimal or 0x text."""
     if isinstance(value, str):
         try:
@@ -25,7 +27,7 @@ def whole(name: str, value: Any, low: int = 1, high: int = 2**62) -> int:
     return integer(name, value, low, high)
 
 
-def parse_integers(name: str, value: Any, low: int = 0, high: int = 2**62) -> tuple[int, ...]:
+def parse_integers(name: str, value: Any, low: int = 0, high: int = _LARGEST) -> tuple[int, ...]:
     return _each(value, r"[\s,]+", lambda item: whole(name, item, low, high))
 
 
@@ -37,8 +39,19 @@ def parse_shape(shape: Shape, name: str = "shape", low: int = 1) -> tuple[int, .
         sizes = ()
     if not sizes:
         kind = "positive sizes" if low else "sizes"
-        raise ValueError(f"{name} must be {kind}, as in 4,16,16 or 4x16x16; got {shape!r}")
+        raise ValueError(
+            f"{name} must be {kind} up to 2^62, as in 4,16,16 or 4x16x16; got {shape!r}"
+        )
     return sizes
+
+
+def parse_block(name: str, shape: Shape | None) -> Block:
+    """Rows and columns. Rows alone span all columns."""
+    if shape is None:
+        return None
+    if len(sizes := parse_shape(shape, name)) > 2:
+        raise ValueError(f"{name} must be ROWS or ROWSxCOLUMNS, got {shape!r}")
+    return (*sizes, _LARGEST)[:2]
 
 
 def parse_bounds(name: str, value: Bounds | None) -> tuple[float, float] | None:

@@ -1,6 +1,7 @@
 """A job for `write`: the files of one op, and the steps that fill them."""
 
 import dataclasses
+import os
 import shlex
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -16,7 +17,7 @@ from jaxcube.golden._storage import Layout, RawFile
 
 Source = Callable[[int, int], np.ndarray]  # the stored units from start to stop
 Files = Mapping[str, RawFile]
-Chip = str | PlatformInfo | None
+Chip = str | os.PathLike[str] | PlatformInfo | None  # a name, an .ini file, or the figures
 
 GOLDEN = "output/golden.bin"
 OUTPUT = "output/output.bin"
@@ -76,7 +77,8 @@ class Case:
 def choose_chip(soc: Chip, check: Callable[[Xla], object], defaults: tuple[str, ...]) -> Ascend:
     """`soc`, or the first default, whose refusals let `check` trace the op."""
     refusals = []
-    for each in defaults if soc is None else [soc]:
+    given: Any = PlatformInfo.from_ini(path) if (path := _ini_file(soc)) else soc
+    for each in defaults if soc is None else [given]:
         chip = Ascend(each)
         try:
             check(Xla(like=chip))
@@ -85,6 +87,15 @@ def choose_chip(soc: Chip, check: Callable[[Xla], object], defaults: tuple[str, 
         else:
             return chip
     raise refusals[0]
+
+
+def soc_option(soc: Chip, chip: Ascend) -> dict[str, str]:
+    """What the manifest's command needs to find the same chip again."""
+    return {"soc": _ini_file(soc) or chip.platform.soc_version}
+
+
+def _ini_file(soc: Chip) -> str | None:
+    return str(soc) if str(soc).lower().endswith(".ini") else None
 
 
 def even_step(total: int, most: int) -> int:

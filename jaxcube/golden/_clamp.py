@@ -23,6 +23,7 @@ from jaxcube.golden._case import (
     constant,
     even_step,
     padded,
+    soc_option,
 )
 from jaxcube.golden._edges import Plant, special_values, sprinkle
 from jaxcube.golden._inputs import Inputs
@@ -101,11 +102,7 @@ def clamp(
         sizes = {"count": count, "data_size": data_size, "mode": mode}
         return Case(
             "clamp",
-            sizes
-            | {"dtype": dtype.name}
-            | ranges
-            | supply.options
-            | {"soc": chip.platform.soc_version},
+            sizes | {"dtype": dtype.name} | ranges | supply.options | soc_option(soc, chip),
             [
                 *_operands(supply, layout, ranges),
                 constant(TILING, np.array([*sizes.values()], "<u4")),

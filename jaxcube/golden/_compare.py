@@ -3,17 +3,16 @@
 import dataclasses
 import math
 import os
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from jaxcube.core.dtypes import parse_dtype
-from jaxcube.golden._arguments import Shape, one_of, parse_shape, whole
+from jaxcube.golden._arguments import Block, Shape, one_of, parse_block, parse_shape, whole
 from jaxcube.golden._cann import LEVELS, CannDual, CannMereMare, CannMixed
-from jaxcube.golden._judge import Block, judge, wrong_size
-from jaxcube.golden._manifest import MANIFEST, Manifest, Output
+from jaxcube.golden._judge import judge, wrong_size
+from jaxcube.golden._manifest import MANIFEST, Manifest, Output, flaws
 from jaxcube.golden._misread import misread_input
 from jaxcube.golden._pair import absence, is_path, open_operand, open_pair
 from jaxcube.golden._report import Report, Result
@@ -76,8 +75,8 @@ def compare(
         benchmark=benchmark,
         level=one_of("level", level, list(LEVELS)),
         hf32=hf32,
-        tile=_block("tile", tile),
-        core=_block("core", core),
+        tile=parse_block("tile", tile),
+        core=parse_block("core", core),
         show=whole("show", show, 0, 100_000),
     )
     if golden is not None:
@@ -121,30 +120,20 @@ class _Request:
         return self.rule(dataclasses.replace(subject, **options))
 
 
-def _rule_named(name: str) -> type[Rule]:
-    return RULES[one_of("rule", name, list(RULES))]
-
-
 def _chosen_rule(name: str | None, rtol: Any, atol: Any, benchmark: Any) -> type[Rule] | None:
     given = {key: value for key, value in {"rtol": rtol, "atol": atol}.items() if value is not None}
     for key, value in given.items():
         if not 0 <= value < math.inf:
             raise ValueError(f"{key} must be a finite number, 0 or more; got {value}")
-    rule = _rule_named(name) if name is not None else Tolerance if given else None
+    rule: type[Rule] | None = Tolerance if given else None
+    if name is not None:
+        rule = RULES[one_of("rule", name, list(RULES))]
     if bool(given) != (rule is Tolerance):
         seen = f"they came with the rule {name}" if given else "give at least one"
         raise ValueError(f"the rule tolerance, and no other, takes rtol or atol: {seen}")
     if benchmark is not None and rule is not CannDual:
         raise ValueError("a benchmark is for the rule cann-dual alone")
     return rule
-
-
-def _block(name: str, shape: Shape | None) -> Block:
-    if shape is None:
-        return None
-    if len(sizes := parse_shape(shape, name)) > 2:
-        raise ValueError(f"{name} must be ROWS or ROWSxCOLUMNS, got {shape!r}")
-    return (*sizes, 2**31)[:2]
 
 
 def _compare_folder(folder: Path, request: _Request, ignore_age: bool) -> Report:
@@ -170,7 +159,9 @@ def _compare_folder(folder: Path, request: _Request, ignore_age: bool) -> Report
             hf32=bool(manifest.options.get("hf32")),
             scales=None if not scales or any(map(wrong_size, scales)) else scales,
         )
-        default = _rule_named(output.rule)
+        default = RULES.get(output.rule)
+        if not (default and default.suits(golden.layout.dtype)):
+            raise ValueError(f"the manifest's rule {output.rule!r} is no rule for {golden.layout}")
         # An rtol is meant for the scales; on their codes it would amount to `exact`.
         own = request.rule is Tolerance and golden.layout.packed
         rule = default(subject) if own else request.bind(default, subject)
@@ -184,10 +175,9 @@ def _compare_folder(folder: Path, request: _Request, ignore_age: bool) -> Report
             return dataclasses.replace(result, faults=misread_input(folder, manifest, actual))
         return result
 
-    with ThreadPoolExecutor() as pool:
-        flaws = pool.map(lambda file: file.flaw(folder), manifest.files)
+    with flaws(folder, manifest.files) as problems:
         results = tuple(map(check, manifest.outputs))
-        return Report(results, tuple(filter(None, flaws)))
+        return Report(results, tuple(filter(None, problems)))
 
 
 def _doubt(output: Path, golden: Path, written: int | None) -> str | None:

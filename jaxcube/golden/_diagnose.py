@@ -26,11 +26,11 @@ def diagnose(rule: Rule, evidence: Evidence) -> list[Fault]:
         faults.append(Fault("overrun", text))
     if not evidence.sample.size:
         return faults
-    if not (tail := unwritten_tail(rule.subject.actual, evidence)):
-        fault = next(_whole_file_faults(_Probe(rule, evidence.sample)), None)
-        if fault := fault or _rounding(rule.subject, evidence.sample):
-            return [fault, *faults]
-    return locate(evidence, tail) + faults
+    tail = unwritten_tail(rule.subject.actual, evidence)
+    if not tail and (fault := next(_whole_file_faults(_Probe(rule, evidence.sample)), None)):
+        return [fault, *faults]
+    found = (_rounding(rule.subject, evidence.sample), *locate(evidence, tail), *faults)
+    return [fault for fault in found if fault]
 
 
 def diagnose_size(rule: Rule) -> list[Fault]:

@@ -27,10 +27,14 @@ class Tally:
         return cls(matrix, block, np.zeros(_grid(matrix, block), np.int64))
 
     def add(self, rows: np.ndarray, columns: np.ndarray) -> None:
-        cells = rows // self.block[0] * self.counts.shape[1] + columns // self.block[1]
-        first = cells.min()
-        found = np.bincount(cells - first)
-        self.counts.reshape(-1)[first:][: found.size] += found
+        """Count these mismatches, whose rows rise."""
+        top, cells = rows[0] // self.block[0], rows // self.block[0]
+        cells -= top
+        if self.counts.shape[1] > 1:
+            cells *= self.counts.shape[1]
+            cells += columns // self.block[1]
+        found = np.bincount(cells)
+        self.counts[top:].reshape(-1)[: found.size] += found
 
     def doubled(self, axis: int) -> "Tally":
         """The tally of blocks twice as long on `axis`."""
@@ -91,7 +95,8 @@ def _thinned(index: np.ndarray) -> np.ndarray:
     """The indices with the smallest hashes: an even sample, whatever order they came in."""
     if index.size <= _SAMPLE:
         return index
-    return index[np.argpartition((index + 1).view(np.uint64) * _GOLDEN_RATIO, _SAMPLE)[:_SAMPLE]]
+    hashes = (index + 1).view(np.uint64) * _GOLDEN_RATIO
+    return index[hashes < np.partition(hashes, _SAMPLE)[_SAMPLE]]
 
 
 def _grid(matrix: tuple[int, ...], block: tuple[int, ...]) -> tuple[int, ...]:

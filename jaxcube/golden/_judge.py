@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from jaxcube.golden._arguments import Block
 from jaxcube.golden._diagnose import diagnose, diagnose_size
 from jaxcube.golden._differences import Errors
 from jaxcube.golden._evidence import Evidence
@@ -11,8 +12,6 @@ from jaxcube.golden._manifest import size_flaw
 from jaxcube.golden._report import Mismatch, Result
 from jaxcube.golden._rules import Rule, Subject
 from jaxcube.golden._storage import WINDOW, Elements, RawFile, is_float, spans, wide
-
-Block = tuple[int, ...] | None
 
 
 @np.errstate(all="ignore")  # NaNs and infinities are data here

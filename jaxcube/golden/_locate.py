@@ -13,10 +13,9 @@ from jaxcube.golden._storage import WINDOW, Elements, bits, wide
 _LISTED = 8
 
 
-def locate(evidence: Evidence, unwritten: Fault | None) -> list[Fault]:
+def locate(evidence: Evidence, unwritten: Fault | None) -> tuple[Fault | None, ...]:
     tail = unwritten or _wrong_tail(evidence)
-    cores = _confined_to_cores(evidence.cores)
-    return [fault for fault in (tail, cores, not tail and _confined_to_tiles(evidence)) if fault]
+    return tail, _confined_to_cores(evidence.cores), None if tail else _confined_to_tiles(evidence)
 
 
 def unwritten_tail(actual: Elements, evidence: Evidence) -> Fault | None:

@@ -1,18 +1,23 @@
 """`manifest.json`: what a folder holds, and how a kernel's results are to be judged."""
 
+import contextlib
 import dataclasses
-import hashlib
 import json
-from pathlib import Path, PurePosixPath
+import sys
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
+from pathlib import Path, PureWindowsPath
 from typing import Any, Self
 
 from jaxcube.core.dtypes import parse_dtype
-from jaxcube.golden._arguments import parse_shape, whole
+from jaxcube.golden._arguments import one_of, parse_block, parse_shape, whole
+from jaxcube.golden._checksums import checksums
 from jaxcube.golden._storage import Layout
 
 MANIFEST = "manifest.json"
 FORMAT = "jaxcube-golden"
 VERSION = 1
+_MOST_BYTES = 1 << 20
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,17 +34,6 @@ class File:
     sha256: str = ""
     non_finite: int = 0
     users_own: bool = False
-
-    def flaw(self, folder: Path) -> str | None:
-        """Why the file in `folder` is not the one that was written, if it is not."""
-        if flaw := size_flaw(folder / self.path, self.layout):
-            return flaw
-        if (found := checksum(folder / self.path)) != self.sha256:
-            return (
-                f"{folder / self.path} has changed since it was written: its checksum is "
-                f"{found[:16]}..., and the manifest says {self.sha256[:16]}..."
-            )
-        return None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,33 +82,49 @@ class Manifest:
         if not path.is_file():
             raise ValueError(f"{path} is missing: no run of `jaxcube golden` was completed there")
         try:
+            whole("its size", path.stat().st_size, 0, _MOST_BYTES)
             return cls._from_json(json.loads(path.read_text(encoding="utf-8-sig")))
-        except (ValueError, TypeError, KeyError, AttributeError) as error:
-            reason = f"{error} is missing" if isinstance(error, KeyError) else error
-            raise ValueError(f"{path} is not a manifest of `jaxcube golden`: {reason}") from None
+        except (ValueError, TypeError, RecursionError) as error:
+            raise ValueError(f"{path} is not a manifest of `jaxcube golden`: {error}") from None
 
     @classmethod
-    def _from_json(cls, record: dict[str, Any]) -> Self:
-        if (record["format"], record["format_version"]) != (FORMAT, VERSION):
+    def _from_json(cls, record: Any) -> Self:
+        name, version = _fields(record, format=str, format_version=int).values()
+        if (name, version) != (FORMAT, VERSION):
             raise ValueError(
-                f"its format is {record['format']} version {record['format_version']}, "
+                f"its format is {name} version {version}, "
                 f"and this release reads {FORMAT} version {VERSION}"
             )
-        files = tuple(map(_file_from_json, record["files"]))
-        outputs = tuple(map(_output_from_json, record["outputs"]))
-        manifest = cls(
-            record["op"], record["command"], record["options"], files, outputs, record["launch"]
-        )
-        if not [manifest.file(output.golden) for output in outputs if not output.optional]:
+        own = _fields(record, op=str, command=str, options=dict, launch=dict)
+        lists = _fields(record, files=list, outputs=list)
+        files = tuple(map(_file_from_json, lists["files"]))
+        outputs = tuple(map(_output_from_json, lists["outputs"]))
+        if all(output.optional for output in outputs):
             raise ValueError("it lists no output to check")
-        if unknown := {each.scales for each in outputs} - {None, *(each.name for each in outputs)}:
+        if unknown := {each.golden for each in outputs} - {file.path for file in files}:
+            raise ValueError(f"the golden {unknown.pop()!r} is not among its files")
+        if unknown := {o.scales for o in outputs if o.scales} - {each.name for each in outputs}:
             raise ValueError(f"it takes scales from {unknown.pop()!r}, which is no output")
-        return manifest
+        return cls(files=files, outputs=outputs, **own)
 
 
-def checksum(path: Path) -> str:
-    with open(path, "rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+@contextlib.contextmanager
+def flaws(folder: Path, files: Sequence[File]) -> Iterator[Iterator[str | None]]:
+    """For each file in turn, why it is not the one that was written, if it is not."""
+
+    def flaw(file: File, checksum: Future[str] | str) -> str | None:
+        if isinstance(checksum, str):
+            return checksum
+        if (found := checksum.result()) == file.sha256:
+            return None
+        return (
+            f"{folder / file.path} has changed since it was written: its checksum is "
+            f"{found[:16]}..., and the manifest says {file.sha256[:16]}..."
+        )
+
+    with checksums() as start:
+        checks = [size_flaw(folder / f.path, f.layout) or start(folder / f.path) for f in files]
+        yield map(flaw, files, checks)
 
 
 def size_flaw(path: Path, layout: Layout, header: int = 0) -> str | None:
@@ -129,26 +139,47 @@ def size_flaw(path: Path, layout: Layout, header: int = 0) -> str | None:
 
 def inside(path: str) -> str:
     """`path`, if it stays within its folder: a later run replaces the files that are listed."""
-    if PurePosixPath(path).is_absolute() or ".." in PurePosixPath(path).parts:
+    place = PureWindowsPath(path)  # which knows both kinds of slash
+    if place.anchor or ".." in place.parts or not place.parts:
         raise ValueError(f"the path {path!r} leaves the folder")
     return path
 
 
 def _file_to_json(file: File) -> dict[str, Any]:
-    layout = vars(file.layout) | {"dtype": file.layout.dtype.name, "bytes": file.layout.nbytes}
-    return {key: value for key, value in vars(file).items() if key != "layout"} | layout
+    record = dict(vars(file))
+    layout = record.pop("layout")
+    sizes = {"shape": layout.shape, "guard": layout.guard, "bytes": layout.nbytes}
+    return record | {"dtype": layout.dtype.name} | sizes
 
 
-def _file_from_json(record: dict[str, Any]) -> File:
-    guard = whole("guard", record["guard"], 0)
-    layout = Layout(parse_dtype(record["dtype"]), parse_shape(record["shape"]), guard)
-    rest = {key: record[key] for key in ("sha256", "non_finite", "users_own")}
-    return File(inside(record["path"]), record["role"], layout, **rest)
+def _file_from_json(record: Any) -> File:
+    dtype, shape, guard = _fields(record, dtype=str, shape=list, guard=int).values()
+    layout = Layout(parse_dtype(dtype), parse_shape(shape), whole("guard", guard, 0))
+    if layout.packed and layout.guard:
+        raise ValueError(f"a file of {dtype} has no guard, got {guard}")
+    own = _fields(record, path=str, role=str, sha256=str, non_finite=int, users_own=bool)
+    inside(own["path"])
+    own["role"] = one_of("role", own["role"], ("input", "golden"))
+    return File(layout=layout, **own)
 
 
-def _output_from_json(record: dict[str, Any]) -> Output:
-    blocks: dict[str, Any] = {
-        key: record[key] and parse_shape(record[key], key) for key in ("tile", "core")
-    }
-    inside(record["path"])
-    return Output(**record | blocks)
+def _output_from_json(record: Any) -> Output:
+    own = _fields(record, name=str, path=str, golden=str, rule=str, optional=bool)
+    own |= _fields(record, rtol=float | int, scales=str | None)
+    if not 0 <= own["rtol"] <= sys.float_info.max:
+        raise ValueError(f"rtol must be a finite number, 0 or more; got {own['rtol']}")
+    inside(own["path"])
+    for key, sizes in _fields(record, tile=list | None, core=list | None).items():
+        own[key] = parse_block(key, sizes)
+    return Output(**own)
+
+
+def _fields(record: Any, **types: Any) -> dict[str, Any]:
+    """Those fields of a JSON object, each of which must have its type."""
+    for key, kind in types.items():
+        if not isinstance(record, dict) or key not in record:
+            raise ValueError(f"{key!r} is missing")
+        if not isinstance(record[key], kind):
+            name = getattr(kind, "__name__", kind)
+            raise ValueError(f"{key!r} must be of type {name}, got {record[key]!r:.60}")
+    return {key: record[key] for key in types}

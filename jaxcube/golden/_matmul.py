@@ -1,5 +1,6 @@
 """The files of Ascend C's matmul examples."""
 
+import math
 from functools import partial
 from typing import Any, Unpack
 
@@ -20,6 +21,7 @@ from jaxcube.golden._case import (
     Input,
     choose_chip,
     constant,
+    soc_option,
 )
 from jaxcube.golden._inputs import Inputs
 from jaxcube.golden._manifest import Manifest, Output
@@ -68,8 +70,8 @@ def matmul(
     supply, bounds = Inputs.of(seed, data, inputs, range), parse_bounds("range", range)
     if (dtype := parse_dtype(dtype)).name not in _DTYPES:
         raise TypeError(f"dtype must be one of {', '.join(_DTYPES)}; got {dtype}")
-    if offset is not None and np.isnan(offset):
-        raise ValueError("offset must be a number, got nan")
+    if offset is not None and not math.isfinite(offset):
+        raise ValueError(f"offset must be a number and finite, got {offset}")
     m, n, k = checked_sizes(m, n, k)
     a = Operand("a", "input/x1_gm.bin", dtype, m, k, transpose_a)
     b = Operand("b", "input/x2_gm.bin", dtype, n, k, not transpose_b)
@@ -103,7 +105,7 @@ def matmul(
         options |= {"bias": bias, "scale": scale, "offset": offset, "range": bounds}
         return Case(
             "matmul",
-            options | supply.options | {"soc": chip.platform.soc_version},
+            options | supply.options | soc_option(soc, chip),
             [
                 *operand_inputs(supply, a, b, bounds, room_for(out, scale)),
                 *biases,

@@ -26,21 +26,27 @@ def misread_input(folder: Path, manifest: Manifest, actual: RawFile) -> tuple[Fa
     inputs = [RawFile(folder / f.path, f.layout) for f in manifest.files if f.role == "input"]
     if any(size_flaw(file.path, file.layout) for file in inputs):
         return ()
-    match manifest.op, inputs:
-        case "flat-quant", [x, p1, p2, *_] if actual.layout.dtype.name != "float8_e8m0fnu":
-            estimates = _flat_quant(x, p1, None if manifest.options.get("no_p2") else p2, actual)
-            output = actual.elements(0, estimates[_RIGHTLY].size)
-        case "matmul" | "w4a8", [a, b, *_]:
-            a_by_columns, b_by_rows = (bool(manifest.options.get(f"transpose_{n}")) for n in "ab")
-            if a.layout.matrix[not a_by_columns] > _LONGEST_SUM:
-                return ()
-            estimates = _product(a, b, a_by_columns, not b_by_rows)
-            rows, columns = (range(min(size, _CORNER)) for size in actual.layout.matrix)
-            output = actual.read_block(rows, columns)
-        case _:
-            return ()
-    reading = _likeliest(estimates, wide(output).reshape(-1))
+    try:
+        reading = _likeliest_reading(manifest, inputs, actual)
+    except ValueError:  # the shapes of an edited manifest need not agree
+        return ()
     return (Fault("misread", f"misread input: the output fits {reading}"),) if reading else ()
+
+
+def _likeliest_reading(manifest: Manifest, inputs: list[RawFile], actual: RawFile) -> str | None:
+    if manifest.op == "flat-quant" and actual.layout.dtype.name != "float8_e8m0fnu":
+        x, p1, p2, *_ = inputs
+        estimates = _flat_quant(x, p1, None if manifest.options.get("no_p2") else p2, actual)
+        return _best_fit(estimates, actual.elements(0, estimates[_RIGHTLY].size))
+    if manifest.op in ("matmul", "w4a8"):
+        a, b, *_ = inputs
+        transpose_a, transpose_b = (bool(manifest.options.get(f"transpose_{n}")) for n in "ab")
+        if a.layout.matrix[not transpose_a] <= _LONGEST_SUM:
+            corner = actual.read_block(
+                *(range(min(size, _CORNER)) for size in actual.layout.matrix)
+            )
+            return _best_fit(_product(a, b, transpose_a, not transpose_b), corner)
+    return None
 
 
 def _flat_quant(x: RawFile, p1: RawFile, p2: RawFile | None, actual: RawFile) -> Estimates:
@@ -67,6 +73,9 @@ def _product(a: RawFile, b: RawFile, a_by_columns: bool, b_by_columns: bool) -> 
     if b.layout.packed:
         readings["B's nibbles swapped"] = left, _vectors(b, b_by_columns, swapped=True)
         readings["B's codes read as unsigned"] = left, right % 16
+    k = left.shape[1]
+    for kept in {k - k % 2**power for power in range(3, 11)} - {0, k}:
+        readings[f"the last {k - kept} of K left out"] = left[:, :kept], right[:, :kept]
     return {reading: rows @ columns.T for reading, (rows, columns) in readings.items()}
 
 
@@ -86,8 +95,9 @@ def _vectors(file: RawFile, by_columns: bool, swapped: bool = False) -> np.ndarr
     return wide(block[:, :width].T if by_columns else block[:, :width])
 
 
-def _likeliest(estimates: Estimates, output: np.ndarray) -> str | None:
+def _best_fit(estimates: Estimates, output: np.ndarray) -> str | None:
     """The reading that fits `output` better than the right one, far beyond chance."""
+    output = wide(output).reshape(-1)
     table = np.stack([estimate.reshape(-1) for estimate in estimates.values()])
     usable = np.isfinite(table).all(axis=0) & np.isfinite(output) & (output != 0)
     table, output = table[:, usable], output[usable]

@@ -19,6 +19,7 @@ from jaxcube.golden._case import (
     Files,
     choose_chip,
     even_step,
+    soc_option,
 )
 from jaxcube.golden._manifest import Manifest, Output
 from jaxcube.golden._storage import Layout
@@ -78,7 +79,7 @@ def philox(
         options = {"key": key, "counter": counter, "rounds": rounds, "dtype": dtype.name}
         return Case(
             "philox",
-            form | options | {"guard": guard, "soc": chip.platform.soc_version},
+            form | options | {"guard": guard} | soc_option(soc, chip),
             inputs=[],
             goldens={GOLDEN: Layout(dtype, shape, guard)},
             outputs=(Output("output", OUTPUT, GOLDEN, "exact"),),

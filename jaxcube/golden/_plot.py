@@ -1,6 +1,8 @@
 """The mismatch map as a picture."""
 
 import os
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -40,4 +42,16 @@ def plot(report: Report, path: str | os.PathLike[str]) -> None:
             xlim=(0, tally.matrix[1]), ylim=(tally.matrix[0], 0), xlabel="column", ylabel="row"
         )
         figure.colorbar(image, label=f"mismatches in each {height}x{width} block")
-    figure.savefig(path)
+    _save(figure, Path(path))
+
+
+def _save(figure: Any, path: Path) -> None:
+    """The whole picture, or the earlier file as it was."""
+    draft = path.with_name(f".partial-{path.name}")
+    try:
+        figure.savefig(draft, format=path.suffix[1:] or "png")
+        draft.replace(path)
+    except OSError as error:
+        raise OSError(error.errno, f"cannot write {path}: {error.strerror}") from error
+    finally:
+        draft.unlink(missing_ok=True)

@@ -5,6 +5,7 @@ so that no compiler or device has a say in the bytes.
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -17,16 +18,18 @@ from jaxcube.golden._storage import Layout, is_float
 from jaxcube.ops import philox
 
 _WORDS = 1 << 18  # one size for every call, so one compilation; and it fits in the cache
+_PIECE = 1 << 16  # lanes converted at once, which also fit as float64
 
 
 @dataclasses.dataclass(frozen=True)
 class Distribution:
-    """`convert` makes one stored unit of each `lane` of random bits."""
+    """`convert` makes the value of one stored unit from each `lane` of random bits."""
 
     lane: type[np.unsignedinteger[Any]]
     convert: Callable[[np.ndarray], np.ndarray]
 
 
+@functools.lru_cache(maxsize=32, typed=True)
 def uniform(dtype: np.dtype, low: float, high: float, name: str = "range") -> Distribution:
     """Floats between the bounds, or integers from `low` to `high` inclusive."""
     least, most = limits(dtype)
@@ -35,13 +38,23 @@ def uniform(dtype: np.dtype, low: float, high: float, name: str = "range") -> Di
     if is_float(dtype):
         lane = np.uint16 if dtype.itemsize <= 2 else np.uint32
         width = (high - low) / (np.iinfo(lane).max + 1)
-        spread = Distribution(lane, lambda bits: (low + (bits + 0.5) * width).astype(dtype))
-        return choice(spread.convert(np.arange(1 << 16))) if lane is np.uint16 else spread
+        spread = functools.partial(_spread, low, width)
+        if lane is np.uint16:
+            return choice(spread(np.arange(1 << 16)).astype(dtype))
+        return Distribution(lane, spread)
     first, count = int(low), int(high) - int(low) + 1
     if count <= 256:
         return choice(np.array(range(first, first + count)).astype(dtype))
-    start, count = np.uint64(first % 2**64), min(count, 2**64 - 1)
-    return Distribution(np.uint64, lambda bits: (bits % np.uint64(count) + start).astype(dtype))
+    start, span = np.uint64(first % 2**64), np.uint64(min(count, 2**64 - 1))
+    # NumPy's `//` is ten times as fast as its `%`.
+    return Distribution(np.uint64, lambda bits: (bits - bits // span * span + start).astype(dtype))
+
+
+def _spread(low: float, width: float, bits: np.ndarray) -> np.ndarray:
+    values = bits + 0.5
+    values *= width
+    values += low
+    return values
 
 
 def choice(values: np.ndarray) -> Distribution:
@@ -70,7 +83,9 @@ def drawn(layout: Layout, distribution: Distribution, seed: int, number: int) ->
             counter = (number << 96) + first // per_call * (_WORDS // 4)
             lanes = np.asarray(philox(seed, counter, _WORDS, device=Xla())).view(distribution.lane)
             wanted = lanes[max(start - first, 0) : stop - first]
-            units[max(first - start, 0) :][: wanted.size] = distribution.convert(wanted)
+            target = units[max(first - start, 0) :][: wanted.size]
+            for at in range(0, wanted.size, _PIECE):
+                target[at : at + _PIECE] = distribution.convert(wanted[at : at + _PIECE])
         if layout.packed and layout.shape[-1] % 2:
             pitch = layout.stored_shape[-1]
             units[(-1 - start) % pitch :: pitch] &= 15  # the padding of each row is zero

@@ -6,6 +6,7 @@ killed in that instant can be undone.
 """
 
 import contextlib
+import errno
 import json
 import os
 import shutil
@@ -17,6 +18,7 @@ from jaxcube.golden._manifest import MANIFEST, inside
 
 STAGING = ".jaxcube-partial"
 _JOURNAL = "journal"
+_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def staged(folder: Path, path: str, suffix: str = "new") -> Path:
@@ -30,33 +32,67 @@ def staging(folder: Path) -> Iterator[None]:
     area = folder / STAGING
     if area.is_symlink():
         raise ValueError(f"{area} is a link, and that name is needed for files in progress")
-    area.mkdir(parents=True, exist_ok=True)
-    with open(area / "lock", "wb") as lock:
+    try:
+        with _folders([folder]), _locked(area):
+            _clear(folder)
+            try:
+                yield
+            finally:
+                _clear(folder)
+                shutil.rmtree(area, ignore_errors=True)
+    except OSError as error:
+        if error.errno and (error.errno in _FULL or STAGING in str(error.filename)):
+            raise OSError(error.errno, f"cannot write to {folder}: {error.strerror}") from error
+        raise
+
+
+@contextlib.contextmanager
+def _folders(paths: Sequence[Path]) -> Iterator[None]:
+    """Make the folders, and on failure take away those that are new."""
+    new = {each for path in paths for each in (path, *path.parents) if not os.path.lexists(each)}
+    try:
+        for path in paths:
+            if os.path.lexists(path) and not path.is_dir():
+                raise ValueError(f"{path} is not a folder, and files must go into it")
+            path.mkdir(parents=True, exist_ok=True)
+        yield
+    except BaseException:
+        for path in sorted(new, reverse=True):
+            with contextlib.suppress(OSError):
+                path.rmdir()
+        raise
+
+
+@contextlib.contextmanager
+def _locked(area: Path) -> Iterator[None]:
+    with _folders([area]), open(area / "lock", "wb") as lock:
         if sys.platform != "win32":
             import fcntl
 
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                free = os.fstat(lock.fileno()).st_nlink > 0  # a run that ends removes its lock
             except BlockingIOError:
-                raise OSError(f"another `jaxcube golden` is writing to {folder}") from None
-        _clear(folder)
-        try:
-            yield
-        finally:
-            _clear(folder)
-            shutil.rmtree(area, ignore_errors=True)
+                free = False
+            if not free:
+                raise OSError(f"another `jaxcube golden` is writing to {area.parent}")
+        yield
 
 
-def publish(folder: Path, paths: Sequence[str], obsolete: Sequence[str]) -> None:
-    """Put the staged `paths` and manifest in place, and retire `obsolete`: all, or nothing."""
-    for path in paths:
-        (folder / path).parent.mkdir(parents=True, exist_ok=True)
+def publish(
+    folder: Path, paths: Sequence[str], obsolete: Sequence[str], awaited: Sequence[str]
+) -> None:
+    """Put the staged `paths` and manifest in place, and retire `obsolete`: all, or nothing.
+
+    The files that are `awaited` from a kernel get their folders too.
+    """
     journal = staged(folder, _JOURNAL)
     journal.write_text(json.dumps([paths, obsolete]), encoding="utf-8")
-    journal.rename(folder / STAGING / _JOURNAL)
-    for source, target in _renames(folder, paths, obsolete):
-        if os.path.lexists(source):
-            os.replace(source, target)
+    with _folders([(folder / path).parent for path in (*paths, *awaited)]):
+        journal.rename(folder / STAGING / _JOURNAL)
+        for source, target in _renames(folder, paths, obsolete):
+            if os.path.lexists(source):
+                os.replace(source, target)
 
 
 def recover(folder: Path) -> None:

@@ -14,6 +14,7 @@ from jaxcube.core.integers import Ints
 
 CHUNK_SIZE = 2 << 20  # bytes that one step of writing handles, by default
 WINDOW = 1 << 18  # elements that a pass over a file holds at once
+_SHORT_GAP = 1 << 14  # bytes that are quicker to read than to skip
 
 
 @dataclasses.dataclass(frozen=True)
@@ -124,8 +125,16 @@ class RawFile:
 
     def read_block(self, rows: range, columns: range) -> np.ndarray:
         """A block of units, with the leading axes merged into rows."""
-        block = _aligned((len(rows), len(columns)), self.layout.unit)
-        self._transfer("rb", rows.start * self.layout.stored_shape[-1] + columns.start, block)
+        unit, pitch = self.layout.unit, self.layout.stored_shape[-1]
+        block = _aligned((len(rows), len(columns)), unit)
+        if not 0 < (pitch - len(columns)) * unit.itemsize <= _SHORT_GAP:
+            self._transfer("rb", rows.start * pitch + columns.start, block)
+            return block
+        for band in spans(len(rows), max(WINDOW // pitch, 1)):
+            whole = self.read((rows.start + band.start) * pitch, (rows.start + band.stop) * pitch)
+            block[band.start : band.stop] = whole.reshape(-1, pitch)[
+                :, columns.start : columns.stop
+            ]
         return block
 
     def write_block(self, row: int, column: int, block: np.ndarray) -> None:

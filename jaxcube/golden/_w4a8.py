@@ -11,7 +11,7 @@ import numpy as np
 from jaxcube import ops
 from jaxcube.devices import Xla
 from jaxcube.golden._arguments import Bounds, parse_bounds
-from jaxcube.golden._case import OUTPUT, Case, Chip, choose_chip
+from jaxcube.golden._case import OUTPUT, Case, Chip, choose_chip, soc_option
 from jaxcube.golden._inputs import Inputs
 from jaxcube.golden._manifest import Manifest, Output
 from jaxcube.golden._product import Blocks, Operand, checked_sizes, operand_inputs, room_for
@@ -63,7 +63,7 @@ def w4a8(
         options = {"m": m, "n": n, "k": k, "scale": scale, **flags, "range": bounds}
         return Case(
             "w4a8",
-            options | supply.options | {"soc": chip.platform.soc_version},
+            options | supply.options | soc_option(soc, chip),
             operand_inputs(supply, a, b, bounds, room),
             {path: Layout(dtype, (m, n)) for path, dtype in _GOLDENS.items()},
             outputs=(Output("output", OUTPUT, next(iter(_GOLDENS)), "exact"),),

@@ -2,12 +2,11 @@
 
 import bisect
 import contextlib
-import dataclasses
 import itertools
 import os
 import shutil
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TypedDict
@@ -18,13 +17,15 @@ import numpy as np
 
 from jaxcube.golden._arguments import whole
 from jaxcube.golden._case import Case, Files
-from jaxcube.golden._manifest import MANIFEST, File, Manifest, checksum
+from jaxcube.golden._checksums import checksums
+from jaxcube.golden._manifest import MANIFEST, File, Manifest, flaws
 from jaxcube.golden._staging import publish, staged, staging
 from jaxcube.golden._storage import CHUNK_SIZE, WINDOW, RawFile, bits, is_float, spans
 from jaxcube.golden._workers import in_step, run_steps
 
 Folder = str | os.PathLike[str]
 Progress = Callable[[int, int], None]
+_LARGEST_CHUNK = 1 << 26  # more gains nothing, and would let an option exhaust the memory
 
 
 class WriteOptions(TypedDict, total=False):
@@ -48,10 +49,10 @@ def write(
     progress: Progress | None = None,
 ) -> Manifest:
     """Write the case that `build` makes for a chunk size. Every process calls this alike."""
-    folder, chunk_size = Path(folder), whole("chunk_size", chunk_size, 64, 2**30)
+    folder, chunk_size = Path(folder), min(whole("chunk_size", chunk_size, 64), _LARGEST_CHUNK)
     leader = jax.process_index() == 0
     # The steps run under a default device too, and so can reuse what the checks have traced.
-    with in_step("build"), jax.default_device(jax.local_devices()[0]):
+    with in_step("build"), jax.default_device(jax.local_devices()[0]), np.errstate(all="ignore"):
         case = build(chunk_size)
     planned = _planned_files(case, folder)
     files = {file.path: RawFile(staged(folder, file.path), file.layout) for file in planned}
@@ -70,19 +71,22 @@ def write(
                 _check_space(folder, sum(file.layout.nbytes for file in planned))
                 obsolete = _check_way_is_clear(folder, planned, force)
                 _create(files)
-        # Only a power cut needs the wait for the disk, and only if there is something to lose.
-        seal = partial(_sealed, files, any((folder / path).exists() for path in (MANIFEST, *files)))
-        pool = ThreadPoolExecutor()
-        stack.callback(pool.shutdown, wait=False, cancel_futures=True)
+        checksum = stack.enter_context(checksums())
         with together():
             run_steps(input_step, input_steps, done)
-        inputs = pool.map(seal, planned[: len(case.inputs)] if leader else [])
+        sums = {each.path: checksum(files[each.path].path) for each in case.inputs if leader}
         with together():
             run_steps(partial(case.step, files), case.steps, done)
         with together():
             if leader:
-                goldens = pool.map(seal, planned[len(case.inputs) :])
-                _finish(folder, case, (*inputs, *goldens), obsolete)
+                sums |= {path: checksum(files[path].path) for path in case.goldens}
+                _flush(folder, files)
+                counts = {path: _count_non_finite(files[path]) for path in case.goldens}
+                sealed = tuple(
+                    replace(f, sha256=sums[f.path].result(), non_finite=counts.get(f.path, 0))
+                    for f in planned
+                )
+                _finish(folder, case, sealed, obsolete)
     return Manifest.read(folder)
 
 
@@ -95,9 +99,8 @@ def _create(files: Files) -> None:
 def _finish(folder: Path, case: Case, files: tuple[File, ...], obsolete: list[str]) -> None:
     manifest = Manifest(case.op, case.command, case.options, files, case.outputs, case.launch)
     staged(folder, MANIFEST).write_text(manifest.to_json(), encoding="utf-8")
-    for output in case.outputs:
-        (folder / output.path).parent.mkdir(exist_ok=True)
-    publish(folder, [file.path for file in files if not file.users_own], obsolete)
+    paths = [file.path for file in files if not file.users_own]
+    publish(folder, paths, obsolete, awaited=[output.path for output in case.outputs])
 
 
 def _planned_files(case: Case, folder: Path) -> list[File]:
@@ -144,11 +147,10 @@ def _check_way_is_clear(folder: Path, planned: list[File], force: bool) -> list[
     except ValueError:
         earlier, ours = [], set()
     # An input that was changed since is the user's work. A changed golden is only damaged.
-    ours |= {
-        file.path
-        for file in earlier
-        if (file.role == "golden" and file.path in paths) or not file.flaw(folder)
-    }
+    ours |= {file.path for file in earlier if file.role == "golden" and file.path in paths}
+    doubtful = [file for file in earlier if file.path not in ours]
+    with flaws(folder, doubtful) as found:
+        ours |= {file.path for file, flaw in zip(doubtful, found, strict=True) if not flaw}
     for path in (MANIFEST, *(file.path for file in planned if not file.users_own)):
         if (folder / path).is_dir():
             raise ValueError(f"{folder / path} is a folder, and a file must go there")
@@ -160,14 +162,12 @@ def _check_way_is_clear(folder: Path, planned: list[File], force: bool) -> list[
     return sorted(ours - paths - {MANIFEST})
 
 
-def _sealed(files: Files, flush: bool, file: File) -> File:
-    """The entry of the manifest, from the bytes as they are read back."""
-    stored = files[file.path]
-    if flush:
-        with open(stored.path, "r+b") as handle:
-            os.fsync(handle.fileno())
-    non_finite = _count_non_finite(stored) if file.role == "golden" else 0
-    return dataclasses.replace(file, sha256=checksum(stored.path), non_finite=non_finite)
+def _flush(folder: Path, files: Files) -> None:
+    """Only a power cut needs the wait for the disk, and only if there is something to lose."""
+    if any((folder / path).exists() for path in (MANIFEST, *files)):
+        for file in files.values():
+            with open(file.path, "r+b") as handle:
+                os.fsync(handle.fileno())
 
 
 def _count_non_finite(file: RawFile) -> int:

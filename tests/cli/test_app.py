@@ -1,7 +1,13 @@
+import os
+import signal
+
 import pytest
 from typer.testing import CliRunner
 
+from jaxcube import golden
 from jaxcube.cli import app
+from tests.golden.files import run_perfect_kernel
+from tests.golden.processes import finish, start
 
 
 @pytest.mark.parametrize(
@@ -19,6 +25,10 @@ from jaxcube.cli import app
         ("golden philox --colour", "--colour"),
         ("compare .", "manifest.json is missing"),
         ("bake", "bake"),
+        ("--bake", "--bake"),
+        ("golden philox --soc gone.ini", "gone.ini"),
+        ("golden philox --count 1000000000000000 -o a/b", "not enough free disk space in a/b"),
+        ("golden flat-quant --shape 4,16,16 --dtype f64", "float16 or bfloat16"),
     ],
 )
 def test_bad_input_is_one_line_and_status_2(arguments, words, tmp_path, monkeypatch):
@@ -32,3 +42,31 @@ def test_bad_input_is_one_line_and_status_2(arguments, words, tmp_path, monkeypa
 def test_help_lists_the_commands():
     result = CliRunner().invoke(app, "--help")
     assert all(name in result.stdout for name in ("golden", "compare", "tile", "devices"))
+
+
+def test_help_usage_errors_and_compare_load_no_jax(tmp_path):
+    run_perfect_kernel(tmp_path, golden.philox(tmp_path))
+    script = f"""
+import sys
+from typer.testing import CliRunner
+from jaxcube.cli import app
+lines = [["--help"], ["golden", "clamp", "-h"], ["golden", "w4a8"], ["compare", {str(tmp_path)!r}]]
+print([CliRunner().invoke(app, line).exit_code for line in lines], "jax" in sys.modules)
+"""
+    assert finish(start("-c", script))[0] == "[0, 0, 2, 0] False\n"
+
+
+def test_a_closed_pipe_is_quiet_and_no_verdict(tmp_path):
+    run_perfect_kernel(tmp_path, golden.philox(tmp_path))
+    reader, writer = os.pipe()
+    os.close(reader)
+    process = start("-m", "jaxcube", "compare", tmp_path, stdout=writer)
+    os.close(writer)
+    assert finish(process)[1:] == ("", -signal.SIGPIPE)
+
+
+def test_a_name_that_the_terminal_cannot_show(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONIOENCODING", "cp1252")
+    golden.philox(tmp_path / "案例")
+    shown, errors, status = finish(start("-m", "jaxcube", "compare", tmp_path / "案例"))
+    assert (errors, status) == ("", 1) and "is missing" in shown

@@ -7,10 +7,8 @@ import shlex
 import shutil
 import signal
 import socket
-import subprocess
 import sys
 import time
-from pathlib import Path
 
 import pytest
 from typer.testing import CliRunner
@@ -18,28 +16,13 @@ from typer.testing import CliRunner
 from jaxcube import golden
 from jaxcube.cli import app
 from tests.golden.files import contents, run_perfect_kernel
+from tests.golden.processes import ROOT, finish, start
 
-ROOT = Path(__file__).parents[2]
 SLOW_JOB = "philox --count 4000000 --chunk-size 64"  # a quarter of a million steps
-
-
-def start(*arguments, **options):
-    """A new Python process, with one CPU device."""
-    environment = {"PYTHONPATH": str(ROOT), "JAX_PLATFORMS": "cpu", "TERM": "xterm"}
-    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True} | options
-    command = [sys.executable, *map(str, arguments)]
-    return subprocess.Popen(command, env=os.environ | environment, **options)
 
 
 def start_golden(job, folder, **options):
     return start("-m", "jaxcube", "golden", *job.split(), "-o", folder, **options)
-
-
-def finish(process):
-    try:
-        return *process.communicate(timeout=60), process.returncode
-    finally:
-        process.kill()
 
 
 def start_pair(job, folder):
@@ -114,13 +97,14 @@ def test_a_kill_halfway_leaves_nothing_that_passes_and_destroys_nothing(tmp_path
     assert contents(used) == before
 
 
-def test_a_terminal_shows_progress_and_sigterm_cleans_up(tmp_path):
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+def test_a_terminal_shows_progress_and_a_stop_cleans_up(tmp_path, stop):
     screen, terminal = pty.openpty()
-    process, shown = start_golden(SLOW_JOB, tmp_path, stderr=terminal), b""
+    process, shown = start_golden(SLOW_JOB, tmp_path / "case", stderr=terminal), b""
     while b"%" not in shown and select.select([screen], [], [], 60)[0]:
         shown += os.read(screen, 4096)
-    process.terminate()
-    assert finish(process)[2] == 128 + signal.SIGTERM
+    process.send_signal(stop)
+    assert finish(process)[2] == 128 + stop
     assert b"Writing" in shown and not list(tmp_path.iterdir())
     os.close(screen), os.close(terminal)
 

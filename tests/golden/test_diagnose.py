@@ -74,3 +74,46 @@ def test_swapped_nibbles_in_codes_bytes_or_words(tmp_path, dtype):
     raw.tofile(tmp_path / "g")
     (raw << 4 | raw >> 4).tofile(tmp_path / "a")
     assert list(faults(tmp_path / "a", tmp_path / "g", dtype=dtype)) == ["nibbles"]
+
+
+@pytest.mark.parametrize(
+    ("wrong", "words"),
+    [
+        (np.trunc, "nearer to zero; round to nearest"),
+        (np.floor, "too low; round to nearest"),
+        (lambda x: np.floor(x + 0.5), "too high; ties should go to even"),
+        (lambda x: np.trunc(x + np.copysign(0.5, x)), "further from zero; ties should go to even"),
+    ],
+)
+def test_rounding_modes(wrong, words):
+    quarters = np.rint(GOLDEN * 40) / 4
+    found = faults(wrong(quarters).astype("i1"), np.rint(quarters).astype("i1"))
+    assert list(found) == ["rounding"] and words in found["rounding"]
+
+
+def test_truncated_floats_but_not_errors_either_way():
+    golden = GOLDEN.astype(np.float16)
+    truncated = (GOLDEN.view("u4") >> 13 << 13).view("f4").astype(np.float16)
+    assert "nearer to zero" in faults(truncated, golden, rule="exact")["rounding"]
+    assert not faults((golden.view("u2") ^ 1).view("f2"), golden, rule="exact")
+
+
+def test_a_reciprocal_and_an_offset():
+    assert "reciprocal" in faults(1 / GOLDEN)["factor"]
+    codes = np.random.default_rng(0).integers(-8, 8, 512)
+    assert list(faults(packed(codes + 8), packed(codes), dtype="int4")) == ["offset"]
+
+
+def test_whole_tokens_are_listed_as_runs():
+    golden = GOLDEN.reshape(24, 4, 160)
+    actual = golden.copy()
+    actual[[3, 4, 5, 9]] += 1
+    assert faults(actual, golden, tile=4)["tiles"].endswith("first axis: [3:6], [9:10]")
+
+
+def test_a_tail_starts_at_a_row_whatever_is_zero_by_chance():
+    golden = GOLDEN.copy()
+    golden[89, -1] = golden[90, 0] = 0
+    actual = golden.copy()
+    actual[90:] = 0
+    assert "from [90, 0] on" in faults(actual, golden)["tail"]

@@ -1,8 +1,10 @@
 import ml_dtypes
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from jaxcube.golden._evidence import Evidence
 from jaxcube.golden._storage import Layout, RawFile
 from tests.golden.files import packed
 
@@ -15,3 +17,25 @@ def test_any_span_of_packed_rows_leaves_out_the_padding(tmp_path, rows, width, d
     stop = data.draw(st.integers(start + 1, codes.size))
     file = RawFile(tmp_path / "f", Layout(np.dtype(ml_dtypes.int4), (rows, width)))
     assert file.elements(start, stop).tolist() == codes.reshape(-1)[start:stop].tolist()
+    assert file.take(np.array([stop - 1, start])).tolist() == codes.flat[[stop - 1, start]].tolist()
+
+
+@pytest.mark.parametrize("shape", [(70, 5000), (3, 300_000)])
+def test_a_block_of_narrow_or_of_wide_rows(tmp_path, shape):
+    values = np.random.default_rng(0).integers(0, 256, shape, np.uint8)
+    values.tofile(tmp_path / "f")
+    file = RawFile(tmp_path / "f", Layout(values.dtype, shape))
+    assert (file.read_block(range(1, shape[0]), range(7, 40)) == values[1:, 7:40]).all()
+
+
+def test_nothing_wraps_past_2_to_the_32(tmp_path):
+    layout = Layout(np.dtype(ml_dtypes.int4), (2**17 + 1, 2**16 - 1))
+    file, last = RawFile(tmp_path / "sparse", layout), np.array([layout.size - 1])
+    file.path.touch()
+    file.write_block(2**17, 2**15 - 1, np.uint8([[0x53]]))
+    assert file.path.stat().st_size == layout.nbytes > 2**32
+    assert file.take(last).tolist() == file.elements(last[0], layout.size).tolist() == [3]
+    assert layout.coordinate(layout.size - 1) == (2**17, 2**16 - 2)
+    evidence = Evidence(layout, (256, 256), None, 1)
+    evidence.add(last)
+    assert np.argwhere(evidence.tiles.counts).tolist() == [[512, 255]]

@@ -1,12 +1,18 @@
 import itertools
 import os
+import resource
+import shlex
 import shutil
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
 from jaxcube import golden
 from jaxcube.golden import _staging
+from jaxcube.tiling import PlatformInfo
 from tests.golden.files import contents, run_perfect_kernel
+from tests.tiling.conftest import INI
 
 
 @pytest.fixture
@@ -97,3 +103,72 @@ def test_a_manifest_cannot_name_files_outside_its_folder(tmp_path):
         golden.compare(folder)
     golden.philox(folder, force=True)
     assert (tmp_path / "golden.bin").exists()
+
+
+@pytest.mark.parametrize("midway", [False, True])
+def test_a_full_disk_loses_nothing_and_leaves_nothing(tmp_path, earlier, midway):
+    def fill_the_disk(*_):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, usual[1]))
+
+    usual = resource.getrlimit(resource.RLIMIT_FSIZE)
+    for folder in (tmp_path, tmp_path / "new/case"):
+        try:
+            midway or fill_the_disk()
+            with pytest.raises(OSError, match=f"cannot write to {folder}: File too large"):
+                golden.philox(folder, count=1 << 20, chunk_size=4096, progress=fill_the_disk)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, usual)
+    assert contents(tmp_path) == earlier and golden.compare(tmp_path)
+    assert {path.name for path in tmp_path.iterdir()} == {"input", "output", "manifest.json"}
+
+
+@pytest.mark.parametrize("name", ["case", "case/output"])
+def test_a_file_where_a_folder_must_be(tmp_path, name):
+    (tmp_path / name).parent.mkdir(exist_ok=True)
+    (tmp_path / name).write_bytes(b"mine")
+    with pytest.raises(ValueError, match=f"{name} is not a folder"):
+        golden.clamp(tmp_path / "case", force=True)
+    assert contents(tmp_path) == {name: b"mine"} and not (tmp_path / "case/input").exists()
+
+
+def test_threads_write_and_compare_side_by_side(tmp_path):
+    def write_and_compare(number):
+        folder = tmp_path / f"案例 {number}"
+        run_perfect_kernel(folder, golden.clamp(folder, seed=number % 2))
+        assert golden.compare(folder)
+        return contents(folder)
+
+    with ThreadPoolExecutor(8) as pool:
+        found = list(pool.map(write_and_compare, range(8)))
+    assert found == found[:2] * 4 and found[0] != found[1]
+
+
+def test_threads_that_race_for_one_folder_leave_one_whole_case(tmp_path):
+    def write(seed):
+        try:
+            golden.clamp(tmp_path, seed=seed)
+        except OSError as error:
+            assert "is writing" in str(error)
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(write, range(60)))
+    run_perfect_kernel(tmp_path, golden.Manifest.read(tmp_path))
+    assert golden.compare(tmp_path)
+
+
+def test_a_folder_of_the_first_release_opens_whole(tmp_path):
+    released = Path(__file__).with_name("released")
+    folder = Path(shutil.copytree(released, tmp_path / "case"))
+    manifest = golden.Manifest.read(folder)
+    assert manifest.to_json() == (released / "manifest.json").read_text()
+    run_perfect_kernel(folder, manifest)
+    assert golden.compare(folder)
+    assert golden.flat_quant(folder, **manifest.options) == manifest  # and the same bytes again
+
+
+def test_a_chip_from_its_ini_file(tmp_path):
+    ini = tmp_path / "my 芯片.INI"
+    ini.write_text(INI)
+    manifest = golden.flat_quant(tmp_path / "case", shape=(4, 16, 16), soc=ini)
+    assert manifest.launch["block_dim"] == PlatformInfo.from_ini(ini).cube_cores != 24
+    assert shlex.split(manifest.command)[-2:] == ["--soc", str(ini)]
