@@ -19,7 +19,8 @@ ROOT = Path(__file__).parents[2]
 JAXCUBE = [sys.executable, "-m", "jaxcube"]
 SCRIPT = [sys.executable, golden_peers.__file__]
 
-# The peer's arguments: tiny, usual, ten times that, then odd shapes and other dtypes.
+# The peer's arguments: tiny, usual, ten times that, then odd shapes and other dtypes. Upstream's
+# W4A8 case is large already, so a tenth of it follows. The first two also run as commands.
 JOBS = {
     "flat_quant": [
         (4, 16, 16),
@@ -28,7 +29,7 @@ JOBS = {
         (1001, 43, 100),
         (2048, 64, 64, "bfloat16"),
     ],
-    "w4a8": [(16, 16, 16), (860, 4535, 5712), (8600, 4535, 5712), (1, 4097, 11001)],
+    "w4a8": [(16, 16, 16), (860, 4535, 5712), (86, 4535, 5712), (1, 4097, 11001)],
     "matmul": [
         (16, 16, 16),
         (1024, 2048, 2048),
@@ -60,10 +61,12 @@ OUTPUTS = {
     "all wrong": (lambda c: c[::-1], 1),
 }
 PAIRS = [
-    *((shape, "float16", "equal") for shape in ((16, 16), (2048, 2048), (20480, 2048))),
-    *((shape, "float16", "all wrong") for shape in ((16, 16), (2048, 2048))),
-    ((20480, 2048), "float16", "tail unwritten"),
-    ((1001, 4099), "float16", "tail unwritten"),
+    ((16, 16), "float16", "equal"),
+    ((16, 16), "float16", "all wrong"),
+    ((2048, 2048), "float16", "equal"),
+    ((1001, 4099), "float16", "all wrong"),
+    ((20480, 2048), "float32", "equal"),
+    ((20480, 2048), "float32", "tail unwritten"),
     *(((2048, 2048), "float32", output) for output in OUTPUTS),
 ]
 
@@ -117,7 +120,7 @@ def pairs(folder: Path) -> Iterator[Case]:
         options = {"dtype": dtype, "shape": f"{rows}x{columns}"}
         work = f"{rows}x{columns} {dtype}, {output}"
         function, command = comparing(work, paths, options, (*paths, dtype), status)
-        yield from (function, command) if dtype == "float16" else (function,)
+        yield from (function, command) if (rows, dtype) != (2048, "float32") else (function,)
     report = golden.compare(*paths, **options)
     yield Case("golden.plot", work, partial(golden.plot, report, folder / "map.png"))
 

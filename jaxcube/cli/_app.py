@@ -61,9 +61,8 @@ def main() -> None:
     if sys.platform != "win32":
         # If the reader leaves, as `| head` does, end quietly: Python's status 1 would be a verdict.
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)
-    if isinstance(
-        sys.stdout, io.TextIOWrapper
-    ):  # a file's name may not fit the terminal's encoding
+    # A file's name may not fit the terminal's encoding.
+    if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     # Sweeping JAX's modules, as they load and again at exit, would take a fifth of a small run.
     gc.set_threshold(500_000)

@@ -7,9 +7,9 @@ import numpy as np
 
 from jaxcube.golden._case import Source
 from jaxcube.golden._random import limits
-from jaxcube.golden._storage import is_float
+from jaxcube.golden._storage import is_float, quick_divmod
 
-Plant = Callable[[np.ndarray, np.ndarray], None]  # changes values in place, given flat indices
+Plant = Callable[[np.ndarray, np.ndarray], None]  # changes a run of values, given their indices
 KINDS_OF_ROW = 8
 
 
@@ -45,9 +45,9 @@ def sprinkle(specials: np.ndarray, every: int, slowdown: int = 1) -> Plant:
     """Elements 1, 1 + every, ... go round `specials`, and stay `slowdown` times on each."""
 
     def plant(values: np.ndarray, index: np.ndarray) -> None:
-        spots = index % every == 1
+        spots = slice((1 - index[0]) % every, None, every)
         turn = index[spots] // every
-        values[spots] = specials[(turn // slowdown + turn * (slowdown > 1)) % specials.size]
+        values[spots] = _cycled(specials, turn // slowdown + turn * (slowdown > 1))
 
     return plant
 
@@ -66,15 +66,24 @@ def by_row(
     singles = {1: np.nan, 2: np.inf, 5: -np.inf} | ({7: 60000.0} if huge else {})
 
     def plant(values: np.ndarray, index: np.ndarray) -> None:
-        row, column = np.divmod(index, width)
+        row, column = quick_divmod(index, width)
         if rows_if_transposed:
-            column, row = np.divmod(index, rows_if_transposed)
-        kind = row % KINDS_OF_ROW
-        patterns = ((kind == 0, ties), (kind == 3, zeros), (kind == 4, subnormals))
-        for spots, pattern in (*patterns, ((kind == 6) & (column % 5 == 1), tiny)):
-            values[spots] = pattern[column[spots] % pattern.size]
-        chosen = column == (width - 1 - row // KINDS_OF_ROW * 7) % width
+            column, row = quick_divmod(index, rows_if_transposed)
+        turn, kind = quick_divmod(row, KINDS_OF_ROW)
+        few = (kind == 6) & (quick_divmod(column, 5)[1] == 1)
+        for spots, pattern in (
+            (kind == 0, ties),
+            (kind == 3, zeros),
+            (kind == 4, subnormals),
+            (few, tiny),
+        ):
+            values[spots] = _cycled(pattern, column[spots])
+        chosen = column == quick_divmod(width - 1 - turn * 7, width)[1]
         for each, value in singles.items():
             values[chosen & (kind == each)] = value
 
     return plant
+
+
+def _cycled(pattern: np.ndarray, index: np.ndarray) -> np.ndarray:
+    return pattern[quick_divmod(index, pattern.size)[1]]

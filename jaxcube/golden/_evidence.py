@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 
 from jaxcube.core.integers import ceil_div
-from jaxcube.golden._storage import Layout
+from jaxcube.golden._storage import Layout, quick_divmod
 
 _MAP_CELLS = 1 << 18
 _SAMPLE = 512
@@ -84,8 +84,7 @@ class Evidence:
         if not inside.size:
             return
         self.sample = _thinned(np.concatenate([self.sample, _thinned(inside)]))
-        rows = inside // self.layout.matrix[1]  # ten times as fast as `divmod`
-        columns = inside - rows * self.layout.matrix[1]
+        rows, columns = quick_divmod(inside, self.layout.matrix[1])
         for tally in (self.map, self.tiles, self.cores):
             if tally:
                 tally.add(rows, columns)

@@ -14,7 +14,7 @@ import numpy as np
 
 from jaxcube.devices import Xla
 from jaxcube.golden._case import Source
-from jaxcube.golden._storage import Layout, is_float
+from jaxcube.golden._storage import Layout, is_float, quick_divmod
 from jaxcube.ops import philox
 
 _WORDS = 1 << 18  # one size for every call, so one compilation; and it fits in the cache
@@ -46,8 +46,7 @@ def uniform(dtype: np.dtype, low: float, high: float, name: str = "range") -> Di
     if count <= 256:
         return choice(np.array(range(first, first + count)).astype(dtype))
     start, span = np.uint64(first % 2**64), np.uint64(min(count, 2**64 - 1))
-    # NumPy's `//` is ten times as fast as its `%`.
-    return Distribution(np.uint64, lambda bits: (bits - bits // span * span + start).astype(dtype))
+    return Distribution(np.uint64, lambda bits: (quick_divmod(bits, span)[1] + start).astype(dtype))
 
 
 def _spread(low: float, width: float, bits: np.ndarray) -> np.ndarray:

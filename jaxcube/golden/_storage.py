@@ -5,7 +5,7 @@ import functools
 import math
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -181,6 +181,12 @@ class RawFile:
 def spans(total: int, step: int) -> Iterator[range]:
     """`range(total)` in pieces of `step`."""
     return (range(start, min(start + step, total)) for start in range(0, total, step))
+
+
+def quick_divmod(a: np.ndarray, b: Any) -> tuple[np.ndarray, np.ndarray]:
+    """NumPy's `//` by one number is ten times as fast as its `%` and `divmod`."""
+    quotient = a // b
+    return quotient, a - quotient * b
 
 
 def nibbles(packed: np.ndarray) -> np.ndarray:

@@ -87,7 +87,7 @@ def write(
                     for f in planned
                 )
                 _finish(folder, case, sealed, obsolete)
-    return Manifest.read(folder)
+        return Manifest.read(folder)  # while no other run can replace it
 
 
 def _create(files: Files) -> None:
