@@ -78,6 +78,7 @@ def _philox(
     if stride == columns or size <= columns:
         columns = stride = size
     stream = Stream(size // columns if size else 1, columns, stride, int(rounds), dtype)
+    key, counter = jnp.asarray(key), jnp.asarray(counter)  # with `jit` off, they may be NumPy's
     words = over_leading(lambda key, counter: device.philox(key, counter, stream), 0, key, counter)
     return words.ravel().reshape(shape)  # in two steps, which `vmap` can follow over a mesh
 
@@ -98,6 +99,8 @@ def _array_words(name: str, value: Any, count: int) -> Any:
     if isinstance(value, Sequence):
         words = [w if is_traced(w) else np.uint32(integer(name, w, 0, 2**32 - 1)) for w in value]
         value = jnp.stack([_unsigned(name, word) for word in words])
+    if jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
+        raise TypeError(f"{name} must hold integers, got a key of jax.random: pass its key_data")
     if not is_traced(value):
         return _words(name, np.asarray(value)[()], count)
     if value.ndim == 0:

@@ -30,6 +30,9 @@ class Quantized(NamedTuple):
     scale: Array
 
 
+jax.export.register_namedtuple_serialization(Quantized, serialized_name="jaxcube.Quantized")
+
+
 def as_quantized(name: str, quantized: Any) -> Quantized:
     if not isinstance(quantized, tuple | list) or len(quantized) != 2:
         raise TypeError(f"{name} must be a pair (values, scale), got {type(quantized).__name__}")

@@ -131,3 +131,9 @@ def test_traced_keys_and_counters(device, x64):
 def test_bad_input_is_named(changes, error, message):
     with pytest.raises(error, match=message):
         philox(**({"key": 0, "counter": 0, "shape": (2, 8)} | changes))
+
+
+def test_a_key_of_jax_random_is_refused_with_the_way_out():
+    for run in (philox, jax.jit(philox, static_argnums=2)):
+        with pytest.raises(TypeError, match=r"key must hold integers.*key_data"):
+            run(jax.random.key(0), 0, 3)
