@@ -163,7 +163,7 @@ def test_big_endian_arrays():
 
 def test_empty_products():
     equal(matmul(np.ones((2, 0), F16), np.ones((0, 3), F16)), np.zeros((2, 3), F16), strict=True)
-    with pytest.raises(ValueError, match="k must be positive"):
+    with pytest.raises(ValueError, match="M, N and K of 1 or more"):
         matmul(np.ones((2, 0), F16), np.ones((0, 3), F16), device="910b2")
 
 
