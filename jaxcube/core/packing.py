@@ -1,6 +1,7 @@
 """Four-bit codes, two to a byte with the even index in the low nibble."""
 
 from collections.abc import Callable
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -36,14 +37,19 @@ def unpack(
     `convert(codes, *more)` joins the same pass, and sees them as `[..., bytes, 2]`.
     """
 
-    def in_pairs(packed: Array, *more: Array) -> Array:
-        if jax.export.is_symbolic_dim(packed.size):  # XLA cannot bitcast such a shape
-            signed = packed.astype(jnp.int8)
-            return convert(jnp.stack([signed << 4, signed], -1) >> 4, *more)
+    def by_shifts(packed: Array, *more: Array) -> Array:
+        signed = lax.bitcast_convert_type(packed, jnp.int8)
+        return convert(jnp.stack([signed << 4 >> 4, signed >> 4], -1), *more)
+
+    def as_int4(packed: Array, *more: Array) -> Array:
         return convert(lax.bitcast_convert_type(packed, jnp.int4).astype(jnp.int8), *more)
 
-    # Fused with the reshape, this loop is ten times slower.
-    return _merge_last(unfused(in_pairs, to_bytes(packed), *more))
+    arrays = to_bytes(packed), *more
+    if jax.export.is_symbolic_dim(packed.size):
+        return _merge_last(by_shifts(*arrays))
+    # Ten times as fast on a CPU, if kept apart from the reshape. A GPU's compiler aborts on it.
+    on_cpu = partial(unfused, as_int4)
+    return _merge_last(lax.platform_dependent(*arrays, cpu=on_cpu, default=by_shifts))
 
 
 def to_bytes(packed: Array) -> Array:

@@ -28,6 +28,11 @@ def magnitude_bits(x: Array) -> Array:
     return to_bits(x) & 0x7FFFFFFF
 
 
+def nan_unless(condition: Array, x: Array) -> Array:
+    """`x` or NaN, with no NaN among the operands for `jax_debug_nans` to blame."""
+    return from_bits(jnp.where(condition, to_bits(x), 0x7FC00000))
+
+
 def narrow(x: Array, dtype: DTypeLike) -> Array:
     """`x` in `dtype`, really rounded: the barrier keeps a later widening from undoing the cast."""
     return lax.optimization_barrier(x.astype(dtype))
@@ -89,4 +94,4 @@ def divide(a: ArrayLike, b: ArrayLike) -> Array:
 def multiply(a: Array, b: Array) -> Array:
     """The float32 product, rounded on its own: the select hides it from a sum that follows."""
     product = a * b
-    return jnp.where(jnp.isnan(product), jnp.nan, product)
+    return nan_unless(~jnp.isnan(product), product)

@@ -37,7 +37,7 @@ def pack_scale(scale: ArrayLike, offset: ArrayLike = 0) -> np.ndarray:
 def unpack_scale(words: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
     """The float32 scales and the int32 offsets that the chip reads from `words`."""
     words = np.asarray(words)
-    if words.dtype.kind not in "iu":
+    if words.dtype.kind not in "iu" or words.dtype.itemsize != 8:  # JAX may have cut them
         raise TypeError(f"words must be 64-bit integers, got {words.dtype}")
     bits = words.astype(np.int64, copy=False)
     if np.bitwise_or.reduce(bits, None) & _SHIFTS_FIRST:

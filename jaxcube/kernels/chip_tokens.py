@@ -102,26 +102,23 @@ def _over_cores(one_step: Callable[[Any], Any], tokens: Any, count: Index, s: Sc
 
 
 def _transform(x: Array, p1: Array, p2: Array | None, s: Schedule, buffers: Buffers) -> Array:
-    """Tokens are stacked for the right product, and set side by side for the left one."""
-    tokens, m, n = x.shape
+    _, m, n = x.shape
 
     def resident(role: str, a: Array, axes: tuple[int, ...], slots: int) -> Array:
         for axis in axes:
             a = pad_to_multiple(a, FRACTAL, axis)
         return buffers.hold("L1", role, a, x.dtype, slots if s.l1_slots else 0)
 
-    def right(tiles: Array, p2: Array, dtype: DTypeLike) -> Array:
-        stack = tiles.reshape(-1, tiles.shape[-1])
-        u = tiled_product(stack, resident("p2", p2, (0, 1), 1), dtype, s.right, buffers)
-        return resident("U", u.reshape(tiles.shape), (), s.l1_slots)
+    def right(stack: Array, p2: Array, dtype: DTypeLike) -> Array:
+        u = tiled_product(stack, p2, dtype, s.right, buffers)
+        return resident("U", u, (), s.l1_slots)
 
-    def left(p1: Array, u: Array, dtype: DTypeLike) -> Array:
+    def left(p1: Array, beside: Array, dtype: DTypeLike) -> Array:
         if s.left is None:
-            return product(p1, u, dtype)
-        beside = u.transpose(1, 0, 2).reshape(u.shape[1], -1)
-        y = tiled_product(resident("p1", p1, (0, 1), 1), beside, dtype, s.left, buffers)
-        return y.reshape(len(y), tokens, -1).transpose(1, 0, 2)
+            return product(p1, beside, dtype)
+        return tiled_product(resident("p1", p1, (0, 1), 1), beside, dtype, s.left, buffers)
 
+    p2 = None if p2 is None else resident("p2", p2, (0, 1), 1)
     tiles = resident("x", x, (2,) if s.left is None else (1, 2), s.l1_slots)
     return token.transform(tiles, p1, p2, x.dtype, right, left)[:, :m, :n]
 

@@ -23,6 +23,7 @@ def sums(a: Array, b: Array, bias: Array | None, call: Matmul, buffers: Buffers)
 
     def tiled(a: Array, b: Array, bias: Array | None) -> Array:
         a, b = matmul.operands(a, b, call)
+        b = b[:, : call.k if call.transpose_b else call.n]
         return tiled_product(a, b, call.dtype, Blocks.of(t), buffers, bias, share, call.transpose_b)
 
     return matmul.scheduled(tiled, call)(a, b, bias)

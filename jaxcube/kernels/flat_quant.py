@@ -1,4 +1,4 @@
-"""FlatQuant's arithmetic for one token: the Kronecker transform, a scale, and integer codes."""
+"""FlatQuant's arithmetic: the Kronecker transform, and for each token a scale and integer codes."""
 
 import functools
 from collections.abc import Callable
@@ -16,6 +16,7 @@ from jaxcube.core.rounding import (
     divide,
     from_bits,
     magnitude_bits,
+    nan_unless,
     round_mantissa,
     round_to,
     to_bits,
@@ -58,8 +59,15 @@ def transform(
     right: Product = product,
     left: Product = product,
 ) -> Array:
-    """`p1 @ (x @ p2)` in float32, with the inner product rounded to `dtype`."""
-    return left(p1, x if p2 is None else right(x, p2, dtype), dtype)
+    """`p1 @ (token @ p2)` in float32 for `[tokens, M, N]`, with the inner product in `dtype`.
+
+    Tokens are stacked for the right product, and set side by side for the left one.
+    """
+    tokens, m, n = x.shape
+    if p2 is not None:
+        x, n = right(x.reshape(tokens * m, n), p2, dtype), p2.shape[1]
+    beside = x.reshape(tokens, m, n).transpose(1, 0, 2).reshape(m, tokens * n)
+    return left(p1, beside, dtype).reshape(m, tokens, n).transpose(1, 0, 2)
 
 
 def largest_magnitude(y: Array) -> Array:
@@ -70,19 +78,24 @@ def largest_magnitude(y: Array) -> Array:
 def token_scaling(largest: Array, clip_ratio: Array, how: Arithmetic) -> tuple[Array, Array]:
     """A token's scale, and the factor that `codes` applies: 0 where every code is 0."""
     largest = jnp.where(jnp.isnan(largest), largest, how.round_y(largest))
-    clip_ratio = jnp.where(clip_ratio > 0, clip_ratio, jnp.nan)
+    clip_ratio = nan_unless(clip_ratio > 0, clip_ratio)
     if how.divides_by_scale:
         scale = factor = largest * divide(clip_ratio, how.top)
     else:
         scale = divide(largest * clip_ratio, how.top)
-        factor = divide(divide(how.top, clip_ratio), largest)
+        factor = _quotient(divide(how.top, clip_ratio), largest)
     return scale, jnp.where(jnp.isfinite(factor), factor, 0)
+
+
+def _quotient(a: Array, b: Array) -> Array:
+    """0 where `b` is, so that a zero token makes no infinity on the way."""
+    return jnp.where(b == 0, 0, divide(a, jnp.where(b == 0, 1, b)))
 
 
 def normalised(y: Array, factor: Array, how: Arithmetic) -> Array:
     """`y` in units of the scale."""
     y = how.round_y(y)
-    return how.round_z(divide(y, factor) if how.divides_by_scale else y * factor)
+    return how.round_z(_quotient(y, factor) if how.divides_by_scale else y * factor)
 
 
 def packed_codes(y: Array, factor: Array, how: Arithmetic) -> Array:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxcube.core.packing import unpack
+from jaxcube.core.packing import pad_to, unpack
 from jaxcube.core.rounding import keep_mantissa, multiply
 from jaxcube.core.scale_word import OFFSET_RANGE, SCALE_MANTISSA
 from jaxcube.kernels.product import product
@@ -49,9 +49,9 @@ class Columns(NamedTuple):
 
 
 def operands(a: Array, b: Array, call: Matmul) -> tuple[Array, Array]:
-    """The values that the cube sees: A as `[m, k]`, and B as it is stored."""
+    """The values that the cube sees: A as `[m, k]`, and B as it is stored, padding and all."""
     if call.packed_b:
-        b = unpack(b)[:, : call.k if call.transpose_b else call.n]
+        b = unpack(b)
     if call.hf32_bits is not None:
         a, b = keep_mantissa(a, call.hf32_bits), keep_mantissa(b, call.hf32_bits)
     return a.T if call.transpose_a else a, b
@@ -59,7 +59,10 @@ def operands(a: Array, b: Array, call: Matmul) -> tuple[Array, Array]:
 
 def sums(a: Array, b: Array, bias: Array | None, call: Matmul) -> Array:
     """The accumulators, all at once."""
-    return with_bias(product(*operands(a, b, call), call.dtype, call.transpose_b), bias)
+    a, b = operands(a, b, call)
+    # Cutting a padding nibble off B would copy it, so zeros cancel it, or its column is dropped.
+    a = pad_to(a, b.shape[call.transpose_b])
+    return with_bias(product(a, b, call.dtype, call.transpose_b)[:, : call.n], bias)
 
 
 def with_bias(total: Array, bias: Array | None) -> Array:

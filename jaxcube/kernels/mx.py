@@ -7,7 +7,7 @@ from jax.typing import DTypeLike
 
 from jaxcube.core.fusion import folded_max, unfused
 from jaxcube.core.packing import decode_fp4, encode_fp4, pack, pad_to_multiple, unpack
-from jaxcube.core.rounding import from_bits, magnitude_bits, round_to, to_bits
+from jaxcube.core.rounding import from_bits, magnitude_bits, nan_unless, round_to, to_bits
 
 BLOCK = 32
 _NAN_EXPONENT = 255
@@ -44,7 +44,7 @@ def dequantize(packed: Array, scales: Array) -> Array:
         # 2^-127 is subnormal in float32, so the values take the last halving.
         values = decode_fp4(codes) * jnp.where(exponent == 0, np.float32(0.5), 1)
         power = from_bits(jnp.maximum(exponent, 1).astype(jnp.int32) << 23)
-        return values * jnp.where(exponent == _NAN_EXPONENT, jnp.nan, power)
+        return values * nan_unless(exponent != _NAN_EXPONENT, power)
 
     exponents = lax.bitcast_convert_type(scales, jnp.uint8)[..., None]
     each_byte = jnp.broadcast_to(exponents, (*scales.shape, BLOCK // 2))

@@ -54,6 +54,31 @@ def map_blocks(compute: Callable[[Any], Any], rows: Rows, block: int, devices: i
     return jax.tree.map(merge, repeat(steps, lambda i, done: step(i * height, done), blank))
 
 
+def scan_blocks(compute: Callable[[Any], Array], rows: Rows, block: int) -> Array:
+    """`map_blocks` for one result with a gradient, which slices would add in full at every step."""
+    count = row_count(rows)
+    if count <= block:
+        return compute(rows)
+    lanes = math.gcd(count, auto_shards(jax.tree.leaves(rows)[0]))
+    length, most = count // lanes, max(block // lanes, 1)
+    # A ragged end is joined with a copy, so a height that divides the rows is worth a search.
+    height = next((height for height in range(most, most // 8, -1) if length % height == 0), most)
+    steps, rest = divmod(length, height)
+
+    def one_lane(rows: Rows) -> Array:
+        blocks = jax.tree.map(lambda a: a[rest:].reshape(steps, height, *a.shape[1:]), rows)
+        results = lax.map(compute, blocks)
+        results = results.reshape(steps * height, *results.shape[2:])
+        if rest:
+            return jnp.concatenate([compute(jax.tree.map(lambda a: a[:rest], rows)), results])
+        return results
+
+    if lanes == 1:
+        return one_lane(rows)
+    results = jax.vmap(one_lane)(jax.tree.map(lambda a: a.reshape(lanes, -1, *a.shape[1:]), rows))
+    return results.reshape(count, *results.shape[2:])
+
+
 def block_filler(
     compute: Callable[[Any], Any], rows: Rows, block: int, axis: int = 0, result_axis: int = 0
 ) -> tuple[Callable[[Index, Any], Any], Any]:

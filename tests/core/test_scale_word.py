@@ -27,3 +27,8 @@ def test_words_that_cannot_be_read():
         unpack_scale(1 << 36)
     with pytest.raises(TypeError, match="float64"):
         unpack_scale(0.1)
+
+
+def test_words_that_were_cut_to_32_bits_are_refused():
+    with pytest.raises(TypeError, match="64-bit integers, got uint32"):
+        unpack_scale(pack_scale([0.5], -3).astype("uint32"))
