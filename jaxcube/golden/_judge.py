@@ -1,7 +1,5 @@
 """One pass over an output and its golden, ending in a `Result`."""
 
-import math
-
 import numpy as np
 
 from jaxcube.golden._arguments import Block
@@ -23,6 +21,9 @@ def judge(name: str, rule: Rule, tile: Block, core: Block, show: int) -> Result:
     if flaw := wrong_size(actual):
         return Result(name, "failed", (flaw,), tuple(diagnose_size(rule)))
 
+    # Once glibc has freed a block this large, it keeps the memory of one window for the next.
+    # Until then it hands that back each time, and the page faults make a pass five times as slow.
+    np.empty(30 << 20, np.uint8)
     errors, evidence = Errors(golden.layout.size), Evidence(actual.layout, tile, core, show)
     for window in spans(errors.count, max(WINDOW // rule.step, 1) * rule.step):
         found = rule.differences(window)
@@ -52,9 +53,11 @@ def judge(name: str, rule: Rule, tile: Block, core: Block, show: int) -> Result:
 
 
 def wrong_size(source: Elements | None) -> str | None:
+    if source and not source.layout.size:
+        return "there is nothing to compare"
     if isinstance(source, RawFile):
         return size_flaw(source.path, source.layout, source.offset)
-    return "there is nothing to compare" if source and not math.prod(source.layout.shape) else None
+    return None
 
 
 def _mismatches(subject: Subject, index: np.ndarray) -> tuple[Mismatch, ...]:

@@ -1,5 +1,6 @@
 """NumPy's .npy files."""
 
+import tokenize
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ def open_npy(path: Path, expected: np.dtype | None) -> RawFile | InMemory:
     nameless type is taken to be `expected` if it has that size, and else bfloat16."""
     try:
         array = np.lib.format.open_memmap(path, mode="r")
-    except (ValueError, EOFError) as error:
+    except (ValueError, EOFError, OverflowError, SyntaxError, tokenize.TokenError) as error:
         raise ValueError(f"{path} is not a complete .npy file: {error}") from None
     if array.dtype.kind == "V" and not array.dtype.names:
         for dtype in (expected, np.dtype(ml_dtypes.bfloat16)):
@@ -26,7 +27,7 @@ def open_npy(path: Path, expected: np.dtype | None) -> RawFile | InMemory:
 
 
 def _reader(path: Path, array: Any) -> RawFile | InMemory:
-    held = InMemory(array)
+    held = InMemory(np.atleast_1d(array))
     if array.flags.c_contiguous and array.dtype.isnative and not held.layout.packed:
         return RawFile(path, held.layout, array.offset)
     return held

@@ -66,7 +66,7 @@ def open_operand(name: str, source: Any, dtype: np.dtype | None, shape: Sizes) -
 
 def _unpacked(held: Elements, dtype: np.dtype, shape: Sizes) -> InMemory:
     """The codes in bytes or words, less the padding of each row if `shape` leaves that out."""
-    words = held.elements(0, held.layout.size).reshape(held.layout.shape or -1)
+    words = held.elements(0, held.layout.size).reshape(held.layout.shape)
     codes = nibbles(words.view(np.uint8)).view(dtype)
     if shape and len(shape) == words.ndim and codes.shape[-1] - shape[-1] < 2 * words.itemsize:
         codes = codes[..., : shape[-1]]

@@ -155,6 +155,8 @@ class RawFile:
     def take(self, index: np.ndarray) -> np.ndarray:
         """A few elements from anywhere, unpacked."""
         layout, size, pieces = self.layout, self.layout.unit.itemsize, []
+        if layout.size <= WINDOW:
+            return self.elements(0, layout.size)[index]
         with open(self.path, "rb", buffering=0) as file:
             for place in (layout.nibble(index) // 2 if layout.packed else index).tolist():
                 file.seek(self.offset + place * size)

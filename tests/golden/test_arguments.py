@@ -1,5 +1,7 @@
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from jaxcube.golden._arguments import parse_bounds, parse_integers, parse_shape
 
@@ -31,3 +33,14 @@ def test_words_and_bounds():
     for bad in ("2,1", "1", "0,inf", "nan,1"):
         with pytest.raises(ValueError, match="range must be two finite numbers"):
             parse_bounds("range", bad)
+
+
+@settings(max_examples=200)
+@given(st.text() | st.text("0123456789,xX* ()-_\uff0c\u00b2", max_size=30))
+def test_any_text_is_a_shape_or_is_quoted(typed):
+    try:
+        sizes = parse_shape(typed)
+    except ValueError as error:
+        assert repr(typed) in str(error)
+    else:
+        assert sizes and all(type(size) is int and 1 <= size <= 2**62 for size in sizes)

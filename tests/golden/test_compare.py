@@ -140,3 +140,18 @@ def test_it_streams_and_counts_to_the_end(tmp_path):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert report.results[0].mismatches == 201 and peak < size / 2
+
+
+def test_npy_files_of_one_number_or_of_none(tmp_path):
+    for array, passes in ((np.float32(1), True), (np.zeros((0, 3), "f4"), False)):
+        for name in "ag":
+            np.save(tmp_path / name, array)
+        assert bool(golden.compare(tmp_path / "a.npy", tmp_path / "g.npy")) == passes
+
+
+@pytest.mark.parametrize(("right", "wrong"), [(b"(3,", b"'3,"), (b"<f", b",4"), (b"NUM", b"PY!")])
+def test_a_damaged_npy_header_is_named(tmp_path, right, wrong):
+    np.save(path := tmp_path / "a.npy", np.ones(3))
+    path.write_bytes(path.read_bytes().replace(right, wrong))
+    with pytest.raises((ValueError, TypeError), match=r"a\.npy"):
+        golden.compare(path, np.ones(3))

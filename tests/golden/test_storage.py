@@ -25,6 +25,7 @@ def test_a_block_of_narrow_or_of_wide_rows(tmp_path, shape):
     values = np.random.default_rng(0).integers(0, 256, shape, np.uint8)
     values.tofile(tmp_path / "f")
     file = RawFile(tmp_path / "f", Layout(values.dtype, shape))
+    assert file.take(np.array([values.size - 1, 9])).tolist() == [values[-1, -1], values[0, 9]]
     assert (file.read_block(range(1, shape[0]), range(7, 40)) == values[1:, 7:40]).all()
 
 
@@ -32,9 +33,10 @@ def test_nothing_wraps_past_2_to_the_32(tmp_path):
     layout = Layout(np.dtype(ml_dtypes.int4), (2**17 + 1, 2**16 - 1))
     file, last = RawFile(tmp_path / "sparse", layout), np.array([layout.size - 1])
     file.path.touch()
-    file.write_block(2**17, 2**15 - 1, np.uint8([[0x53]]))
+    file.write_block(2**17, 2**15 - 2, np.uint8([[0x21, 0x53]]))
     assert file.path.stat().st_size == layout.nbytes > 2**32
-    assert file.take(last).tolist() == file.elements(last[0], layout.size).tolist() == [3]
+    assert file.take(last - [2, 1, 0]).tolist() == [1, 2, 3]
+    assert file.elements(layout.size - 3, layout.size).tolist() == [1, 2, 3]
     assert layout.coordinate(layout.size - 1) == (2**17, 2**16 - 2)
     evidence = Evidence(layout, (256, 256), None, 1)
     evidence.add(last)
