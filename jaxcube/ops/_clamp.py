@@ -1,7 +1,7 @@
 """Clamp, with the chip's treatment of NaN, signed zeros and subnormals."""
 
 import math
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 
 import jax
@@ -18,6 +18,7 @@ from jaxcube.ops._arguments import FLOATS, one_of, resident
 from jaxcube.ops._sharding import explicit_mesh, over_leading
 
 _INTEGERS = [np.dtype(f"{kind}{size}") for size in (1, 2, 4, 8) for kind in "iu"]
+_RANGES = {dtype: (np.iinfo(dtype).min, np.iinfo(dtype).max) for dtype in _INTEGERS}
 _DTYPES = dict.fromkeys([*_INTEGERS, *FLOATS, np.dtype("f8")])
 
 
@@ -70,8 +71,8 @@ def _checked_count(count: Any, size: int) -> Any:
 
 
 def _bound(name: str, bound: Any, dtype: np.dtype) -> Any:
-    if type(bound) in (int, float):
-        return resident(_cast_number(name, bound, math.copysign(1, bound), dtype))
+    if isinstance(bound, (int, float, np.number)):
+        return resident(_cast_number(name, bound, dtype))
     if bound is None or (hasattr(bound, "dtype") and bound.dtype == dtype):
         return bound
     if is_traced(bound) and getattr(bound, "shape", None) == ():
@@ -86,10 +87,15 @@ def _bound(name: str, bound: Any, dtype: np.dtype) -> Any:
     return _cast(name, np.asarray(array), dtype)
 
 
-@lru_cache(maxsize=256, typed=True)
-def _cast_number(name: str, number: float, sign: float, dtype: np.dtype) -> np.ndarray:
-    """`sign` tells the two zeros apart, which are equal as keys."""
-    return _cast(name, np.asarray(number, float if abs(number) >= 2**64 else None), dtype)
+def _cast_number(name: str, number: Any, dtype: np.dtype) -> np.ndarray:
+    if dtype.kind not in "iu":
+        fits = -60000 < float(number) < 60000
+    else:
+        fits = type(number) is int and _RANGES[dtype][0] <= number <= _RANGES[dtype][1]
+    if fits:  # the checks of `_cast` would be a third of a small call
+        return np.array(number, dtype)
+    vast = type(number) is int and abs(number) >= 2**64
+    return _cast(name, np.asarray(number, float if vast else None), dtype)
 
 
 def _cast(name: str, bound: np.ndarray, dtype: np.dtype) -> np.ndarray:

@@ -207,9 +207,9 @@ def _leading_axes(x: Any, p1: Any, p2: Any) -> tuple[int, ...]:
 
 
 def _size(name: str, factor: Any) -> int:
-    if factor.ndim != 2 or factor.shape[0] != factor.shape[1] or factor.size == 0:
-        raise ValueError(f"{name} must be a square matrix, 1 x 1 or more, got shape {factor.shape}")
-    return len(factor)
+    if len(shape := factor.shape) != 2 or shape[0] != shape[1] or shape[0] == 0:
+        raise ValueError(f"{name} must be a square matrix, 1 x 1 or more, got shape {shape}")
+    return shape[0]
 
 
 def _check_even(x: Array) -> None:

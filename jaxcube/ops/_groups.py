@@ -20,6 +20,8 @@ _MAX_TOKENS = 2**30
 def tokens_to_process(group_list: Any, group_list_type: int, tokens: int, device: Device) -> Any:
     kind = integer("group_list_type", group_list_type, 0, 2)
     groups = as_array("group_list", group_list)
+    if not (traced := is_traced(groups)):
+        groups = np.asarray(groups)
     if groups.ndim == 0 or groups.size == 0 or groups.shape[1:] != ((2,) if kind == 2 else ()):
         raise ValueError(
             f"group_list of type {kind} must be {_SHAPES[kind]} with G >= 1, "
@@ -29,9 +31,9 @@ def tokens_to_process(group_list: Any, group_list_type: int, tokens: int, device
         raise TypeError(f"group_list must hold integers, got {groups.dtype}")
     if isinstance(tokens, int) and tokens > _MAX_TOKENS:
         raise ValueError(f"group_list needs an x of at most 2**30 tokens, got {tokens}")
-    if is_traced(groups):
+    if traced:
         return device.accept_group_list(len(groups), _traced_total(gathered(groups, 0), kind))
-    total = _known_total(np.asarray(groups), kind)
+    total = _known_total(groups, kind)
     if total > tokens:
         raise ValueError(f"group_list totals {total} tokens, but x has only {tokens}")
     return resident(np.int32(device.accept_group_list(len(groups), total)))
