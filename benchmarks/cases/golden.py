@@ -19,17 +19,17 @@ ROOT = Path(__file__).parents[2]
 JAXCUBE = [sys.executable, "-m", "jaxcube"]
 SCRIPT = [sys.executable, golden_peers.__file__]
 
-# The peer's arguments: tiny, usual, ten times that, then odd shapes and other dtypes. Upstream's
-# W4A8 case is large already, so a tenth of it follows. The first two also run as commands.
+# The peer's arguments: tiny, usual and ten times that, which also run as commands; then odd
+# shapes and other dtypes.
 JOBS = {
     "flat_quant": [
         (4, 16, 16),
-        (2048, 64, 64),
-        (20480, 64, 64),
+        (4096, 64, 64),
+        (40960, 64, 64),
         (1001, 43, 100),
-        (2048, 64, 64, "bfloat16"),
+        (4096, 64, 64, "bfloat16"),
     ],
-    "w4a8": [(16, 16, 16), (860, 4535, 5712), (86, 4535, 5712), (1, 4097, 11001)],
+    "w4a8": [(16, 16, 16), (860, 4535, 5712), (8600, 4535, 5712), (1, 4097, 11001)],
     "matmul": [
         (16, 16, 16),
         (1024, 2048, 2048),
@@ -37,7 +37,7 @@ JOBS = {
         (1001, 333, 4099),
         *((1024, 2048, 2048, dtype) for dtype in ("bfloat16", "float32", "int8")),
     ],
-    "philox": [(1024,), (1 << 21,), (10 << 21,), (1_000_003,)],
+    "philox": [(1024,), (1 << 23,), (10 << 23,), (1_000_003,)],
     "clamp": [
         (128,),
         (1 << 21,),
@@ -146,7 +146,7 @@ def cases() -> Iterator[Case]:
     yield Case("jaxcube --help", "", partial(run, *JAXCUBE, "--help"))
     for op, jobs in JOBS.items():
         yield from (writing(op, job, as_command=False) for job in jobs)
-        yield from (writing(op, job, as_command=True) for job in jobs[:2])
+        yield from (writing(op, job, as_command=True) for job in jobs[:3])
     for rows in (pairs, folders):
         with tempfile.TemporaryDirectory() as folder:
             yield from rows(Path(folder))
