@@ -8,9 +8,8 @@ import optax
 from jaxcube import learn
 
 rng = np.random.default_rng(0)
-x = np.float32(
-    rng.normal(size=(1024, 256)) * rng.lognormal(sigma=1.2, size=256)
-)  # outlier channels
+channel_sizes = rng.lognormal(sigma=1.2, size=256)  # a few are outliers
+x = np.float32(rng.normal(size=(1024, 256)) * channel_sizes)
 w = np.float32(rng.normal(size=(128, 256)))
 train, held_out = x[:512], x[512:]
 

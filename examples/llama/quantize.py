@@ -40,7 +40,6 @@ HUGE = 20  # times the median token's length
 _norm = jax.jit(rms_norm, static_argnums=0)
 _mix = jax.jit(mix, static_argnums=(0, 1))
 _apply = jax.jit(Linear.__call__)
-_move = jax.jit(learn.Parameters.move)
 
 
 def quantize(model: Model, windows: np.ndarray, *, steps: int, gptq: bool) -> Iterator[Block]:
@@ -74,7 +73,7 @@ def _branch(
         weights = {name: block[name].weight + c for name, c in zip(names, changes, strict=True)}
         ties, start = _ties(config, block, names), None
         if names in moves:  # learned from a rougher closed form, which this one is close to
-            start = _move(moves[names], _closed_form(statistics, weights, ties), ties=ties)
+            start = moves[names].move(_closed_form(statistics, weights, ties), ties=ties)
         bias = {name: block[name].bias for name in names}
         return learn.calibrate(statistics, weights, bias=bias, gptq=gptq, ties=ties, start=start)
 

@@ -1,8 +1,8 @@
 """From a weight and its input to a W4A4 layer."""
 
+import dataclasses
 import functools
 import math
-import numbers
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -14,14 +14,14 @@ from jax.typing import ArrayLike
 
 from jaxcube.core.integers import integer
 from jaxcube.learn import _arguments as check
-from jaxcube.learn._chunks import chunks, padded
+from jaxcube.learn._choice import choose
 from jaxcube.learn._closed_form import CLIP, closed_form
 from jaxcube.learn._layers import QuantLinear
-from jaxcube.learn._refine import descend, log_noise, search_clip
+from jaxcube.learn._refine import descend, search_clip
 from jaxcube.learn._rounding import for_noisy_input, quantize, row_clips, weight_rows
 from jaxcube.learn._statistics import Sample, Statistics, batches
-from jaxcube.learn._transform import Transform, deployable, invertible, single
-from jaxcube.ops import Quantized, quant_matmul
+from jaxcube.learn._transform import Transform, deployable, single
+from jaxcube.ops import Quantized
 
 _MOST_STEPS = 10**6
 _SEARCH_TOKENS = 256
@@ -61,16 +61,18 @@ def calibrate(
         start: a transform to start from, in place of the closed form.
     """
     steps = integer("steps", steps, 0, _MOST_STEPS)
-    if not (isinstance(learning_rate, numbers.Real) and 0 < float(learning_rate) < math.inf):
+    if not 0 < learning_rate < math.inf:
         raise ValueError(f"learning_rate must be positive and finite, got {learning_rate!r}")
     width, stream = (x.width, iter(())) if isinstance(x, Statistics) else batches(x)
-    weights, biases = _linears(w, bias, width)
+    weights, biases = _linears(w, bias, width)  # all checks come ahead of the costly moments
     tied = None if ties is None else check.ties(ties, width)
     start = None if start is None else _checked_start(start, width)
-    empty = x if isinstance(x, Statistics) else Statistics.empty(width)
-    statistics = functools.reduce(Statistics.add, stream, empty)
+    so_far = x if isinstance(x, Statistics) else Statistics.empty(width)
+    statistics = functools.reduce(Statistics.add, stream, so_far)
     if not statistics.count:
         raise ValueError("x must hold at least one token, got none")
+    # Calibration reads neither, and each of their shapes would be compiled anew.
+    statistics = dataclasses.replace(statistics, errors=None, opening=None)
 
     ends = np.cumsum([len(weight) for weight in weights.values()])
     with check.offline():
@@ -81,20 +83,18 @@ def calibrate(
             transforms.append(descend(transforms[0], stacked, sample, tied, rate, steps))
         best, *others = _candidates(transforms, stacked, statistics, search, gptq)
         if others:
-            best = _best([best, *others], stacked, ends, _judged_on(x, statistics))
+            best = choose([best, *others], stacked, ends, _judged_on(x, statistics))
 
     values, scales = (np.split(np.asarray(part), ends[:-1]) for part in best.weight)
     layers = {}
     for key, codes, scale, unit in zip(weights, values, scales, np.asarray(units), strict=True):
-        parts = jax.device_put((Quantized(codes, scale * unit), biases[key]))
-        layers[key] = QuantLinear(best.transform, *parts)
+        *weight, own_bias = jax.device_put((codes, scale * unit, biases[key]))
+        layers[key] = QuantLinear(best.transform, Quantized(*weight), own_bias)
     if isinstance(w, Mapping):
         return layers
-    return (
-        layers[None]
-        if None in layers
-        else (tuple if isinstance(w, tuple) else list)(layers.values())
-    )
+    if None in layers:
+        return layers[None]
+    return tuple(layers.values()) if isinstance(w, tuple) else list(layers.values())
 
 
 @jax.jit
@@ -137,33 +137,6 @@ def _judged_on(x: Any, statistics: Statistics) -> Sample:
     return jax.tree.map(lambda a: np.asarray(a)[: int(statistics.count)], statistics.sample())
 
 
-def _best(candidates: list[QuantLinear], w: Array, ends: np.ndarray, sample: Sample) -> QuantLinear:
-    """The least noisy of the candidates that serve every weight as well as the first one does."""
-    by_token: list[list[np.ndarray]] = [[] for _ in candidates]
-    by_row = np.zeros((len(candidates), len(w)))
-    for size, chunk in chunks(sample):
-        wanted = _exact(chunk.x, w)
-        for i, candidate in enumerate(candidates):
-            tokens, rows = _squared_errors(candidate, chunk, wanted)
-            by_token[i].append(np.asarray(tokens)[:size])
-            by_row[i] += np.asarray(rows)
-    by_weight = np.add.reduceat(by_row, [0, *ends[:-1]], axis=1)
-    allowed = [0, *np.flatnonzero((by_weight <= by_weight[0]).all(1))]
-    noise = [float(log_noise(padded(np.concatenate(e)), padded(sample.weights))) for e in by_token]
-    return candidates[min(allowed, key=noise.__getitem__)]
-
-
-@jax.jit
-def _exact(x: Array, w: Array) -> Array:
-    return x.astype(jnp.float32) @ w.T
-
-
-@jax.jit
-def _squared_errors(layer: QuantLinear, sample: Sample, wanted: Array) -> tuple[Array, Array]:
-    errors = jnp.square(quant_matmul(layer.transform.quantize(sample.x), layer.weight) - wanted)
-    return errors.sum(1), sample.weights @ errors
-
-
 def _linears(w: Any, bias: Any, width: int) -> tuple[dict[Any, Any], dict[Any, Any]]:
     """The weights and the biases, checked, by key. That of a lone weight is None."""
     weights, biases = _by_key(w, 2), {} if bias is None else _by_key(bias, 1)
@@ -190,11 +163,11 @@ def _by_key(value: Any, rank: int) -> dict[Any, Any]:
 
 
 def _checked_start(start: Transform, width: int) -> Transform:
-    start = single(invertible(start))
+    start = single(start)
     if start.width != width:
         raise ValueError(f"start must take the {width} channels of x, got {start.width}")
     if start.size % 2:
         raise ValueError(f"start must have an even size to pack codes in twos, got {start.size}")
     if np.ndim(start.clip_ratio):
         raise ValueError(f"start must have one clip ratio, got shape {start.clip_ratio.shape}")
-    return invertible(deployable(start))
+    return single(deployable(start))

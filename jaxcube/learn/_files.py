@@ -12,7 +12,7 @@ import numpy as np
 from jaxcube.learn import _arguments as check
 from jaxcube.learn._extra import safetensors
 from jaxcube.learn._layers import FakeQuantLinear, QuantLinear
-from jaxcube.learn._transform import invertible
+from jaxcube.learn._transform import checked as checked_transform
 from jaxcube.ops import Quantized
 
 Folder = str | os.PathLike[str]
@@ -112,7 +112,7 @@ def checked(name: str, layer: QuantLinear) -> QuantLinear:
 
 
 def _checked(layer: QuantLinear) -> QuantLinear:
-    transform, values = invertible(layer.transform), layer.weight.values
+    transform, values = checked_transform(layer.transform, np.float32), layer.weight.values
     scale = check.finite("weight_scale", layer.weight.scale)
     bias = None if layer.bias is None else check.finite("bias", layer.bias)
     stack = transform.p1.shape[:-2]
@@ -126,6 +126,6 @@ def _checked(layer: QuantLinear) -> QuantLinear:
         )
     if bias is not None and bias.shape != scale.shape:
         raise ValueError(f"bias must have shape {scale.shape}, got {bias.shape}")
-    if transform.clip_ratio.shape not in ((), stack):
-        raise ValueError(f"clip_ratio must be one ratio, got shape {transform.clip_ratio.shape}")
+    if (shape := np.shape(transform.clip_ratio)) not in ((), stack):
+        raise ValueError(f"clip_ratio must be one ratio, got shape {shape}")
     return QuantLinear(transform, Quantized(values, scale), bias)  # type: ignore[arg-type]

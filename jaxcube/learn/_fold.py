@@ -29,7 +29,7 @@ def fold(previous: Any, layers: Any, *, ties: ArrayLike | None = None) -> tuple[
     readers = jax.tree.leaves(layers, _is_layer)
     if not readers or not all(map(_is_layer, readers)):
         raise TypeError("layers must be a QuantLinear or a FakeQuantLinear, or a pytree of them")
-    first = single(readers[0].transform)
+    first = single(readers[0].transform, None)
     scales = [reader.transform.channel_scale for reader in readers]
     if not all(s is scales[0] or np.array_equal(s, scales[0]) for s in scales):
         raise ValueError("layers must share one channel scale: calibrate their weights in one call")

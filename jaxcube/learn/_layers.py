@@ -13,7 +13,7 @@ from jaxcube.core.arrays import is_traced
 from jaxcube.core.integers import integer
 from jaxcube.core.rounding import narrow
 from jaxcube.learn import _arguments as check
-from jaxcube.learn._transform import Transform, invertible, single
+from jaxcube.learn._transform import Transform, single
 from jaxcube.ops import Quantized, dequantize, quant_matmul, unpack_int4
 
 TOP = 7  # the largest int4 code
@@ -49,7 +49,7 @@ class QuantLinear:
         rounding does.
         """
         dtype = check.float_dtype(dtype)
-        transform = single(invertible(self.transform, dtype))
+        transform = single(self.transform, dtype)
         weight, clip = _float_weight(transform, self.weight, dtype)
         if (_bits("activation_bits", activation_bits) or 16) > 4:
             transform = transform.replace(clip_ratio=np.float32(1))
@@ -98,7 +98,7 @@ class FakeQuantLinear:
         ):
             raise ValueError(f"weight_clip must be positive, got {least}")
         return FakeQuantLinear(
-            invertible(self.transform, dtype),
+            single(self.transform, dtype),
             check.floats("weight", self.weight),
             None if self.bias is None else check.floats("bias", self.bias),
             self.weight_clip,
@@ -136,7 +136,7 @@ def _pack(layer: FakeQuantLinear, dtype: np.dtype) -> QuantLinear:
 
 def _weight_side(layer: FakeQuantLinear, dtype: np.dtype) -> tuple[Transform, Array]:
     """The transform of the weight's rows, and those rows."""
-    transform, w = single(layer.transform), layer.weight.astype(jnp.float32)
+    transform, w = layer.transform, layer.weight.astype(jnp.float32)
     # The twin of a padded layer has weight columns for the padding too.
     padding = 0 if w.shape[1:] == (transform.size,) else transform.padding
     check.weight_shape("weight", w.shape, transform.size - padding)

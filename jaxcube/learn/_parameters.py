@@ -9,7 +9,7 @@ from jax.typing import ArrayLike
 
 from jaxcube.core.arrays import is_traced
 from jaxcube.learn import _arguments as check
-from jaxcube.learn._transform import Transform, invertible, single
+from jaxcube.learn._transform import Transform, single
 
 _REACH = 3.0  # a parameter is squashed to this bound, so that no exp or solve can overflow
 _STRETCH = 0.9  # a factor's singular values move by less than this share
@@ -33,11 +33,11 @@ class Parameters(NamedTuple):
     @classmethod
     def zeros(cls, start: Transform, *, orthogonal: bool = False) -> "Parameters":
         """With `orthogonal`, the factors only rotate, and keep their condition numbers."""
-        return _zeros(single(invertible(start)), bool(orthogonal))
+        return _zeros(single(start), bool(orthogonal))
 
     def move(self, start: Transform, *, ties: ArrayLike | None = None) -> Transform:
         """The transform at these parameters. Channels with equal `ties` are scaled alike."""
-        start = single(invertible(start))
+        start = single(start)
         if ties is not None and not is_traced(ties):
             ties = check.ties(ties, start.width)
         return _move(self, start, ties)

@@ -13,7 +13,7 @@ from jaxcube.learn import _arguments as check
 from jaxcube.learn._chunks import chunks
 from jaxcube.learn._layers import Layer, QuantLinear
 from jaxcube.learn._rounding import quantize
-from jaxcube.learn._transform import Transform, invertible, single
+from jaxcube.learn._transform import Transform, single
 
 
 class Sqnr(NamedTuple):
@@ -82,7 +82,7 @@ def _checked(layer: Layer, x: ArrayLike, w: ArrayLike) -> tuple[np.ndarray, np.n
         raise TypeError(
             f"layer must be one QuantLinear or FakeQuantLinear, got {type(layer).__name__}"
         )
-    width = single(invertible(layer.transform)).width
+    width = single(layer.transform).width
     tokens, weight = check.tokens("x", x, width), check.weight("w", w, width)
     outputs = len(layer.weight.scale if isinstance(layer, QuantLinear) else layer.weight)
     if not len(tokens):

@@ -7,6 +7,7 @@ from jax import Array, lax
 from jax.scipy.linalg import cho_solve
 from jax.typing import ArrayLike
 
+from jaxcube.core.integers import ceil_div, round_up
 from jaxcube.core.packing import pad_to_multiple
 from jaxcube.learn._layers import TOP
 from jaxcube.learn._statistics import Sample, Statistics
@@ -14,7 +15,7 @@ from jaxcube.learn._transform import Transform
 from jaxcube.ops import Quantized, pack_int4
 
 _ROW_CLIPS = np.linspace(1, 0.55, 10, dtype=np.float32)
-_BLOCK = 32  # columns that GPTQ rounds between two matrix products
+_BLOCKS = 128, 16  # GPTQ passes errors on by matrix products between blocks of so many columns
 # Damping, in units of a typical token's energy: a floor, and a share for each channel per token.
 _DAMPING, _DAMPING_IF_FEW = 0.03, 0.6
 
@@ -39,8 +40,9 @@ def row_clips(rows: Array) -> Array:
 def quantize(rows: Array, clip_ratio: ArrayLike, feedback: Array | None = None) -> Quantized:
     """Round to nearest, or with the `feedback` of `for_noisy_input`, by GPTQ (arXiv:2210.17323)."""
     steps, scale = _in_steps(rows, clip_ratio)
-    codes = _codes(steps) if feedback is None else _round_with_feedback(steps, feedback)
-    return Quantized(pack_int4(codes.astype(jnp.int8)), scale)
+    if feedback is not None:
+        steps -= _errors(steps.T, jnp.zeros_like(steps.T), feedback, _BLOCKS).T
+    return Quantized(pack_int4(_codes(steps).astype(jnp.int8)), scale)
 
 
 @jax.jit
@@ -79,28 +81,38 @@ def _quantizer_model(transform: Transform, sample: Sample) -> tuple[Array, Array
     return gain, noise, energy[order[jnp.argmax(below >= below[-1] / 2)]]
 
 
-def _round_with_feedback(steps: Array, feedback: Array) -> Array:
-    """Round the columns from last to first, each shifted to make up for the errors so far."""
-    size = steps.shape[1]
-    columns = pad_to_multiple(steps.T, _BLOCK, 0)
-    feedback = pad_to_multiple(pad_to_multiple(feedback, _BLOCK, 0), _BLOCK, 1)
+def _errors(columns: Array, shifts: Array, feedback: Array, blocks: tuple[int, ...]) -> Array:
+    """The errors of rounding columns from last to first, each shifted to offset those so far."""
 
-    def round_block(errors: Array, start: Array) -> tuple[Array, Array]:
-        block = lax.dynamic_slice_in_dim(columns, start, _BLOCK)
-        shares = lax.dynamic_slice_in_dim(feedback, start, _BLOCK, 1)
+    def round_column(shifts: Array, at: tuple[Array, Array, Array]) -> tuple[Array, Array]:
+        index, column, shares = at
+        error = column - _codes(column + shifts[index])
+        return shifts + jnp.outer(shares, error), error
 
-        def round_column(shifted: Array, at: tuple[Array, Array, Array]) -> tuple[Array, Array]:
-            index, column, share = at
-            code = _codes(shifted[index])
-            return shifted + jnp.outer(share, column - code), code
+    size = len(columns)
+    if not blocks:
+        return lax.scan(round_column, shifts, (jnp.arange(size), columns, feedback), reverse=True)[
+            1
+        ]
 
-        within = jnp.arange(_BLOCK), block, lax.dynamic_slice_in_dim(shares, start, _BLOCK)
-        _, codes = lax.scan(round_column, block + shares.T @ errors, within, reverse=True)
-        return lax.dynamic_update_slice_in_dim(errors, block - codes, start, 0), codes
+    block = min(blocks[0], round_up(size, blocks[-1]))
+    count = ceil_div(size, block)
+    columns, shifts, feedback = (
+        pad_to_multiple(a, block, 0).reshape(count, block, -1)
+        for a in (columns, shifts, pad_to_multiple(feedback, block))
+    )
 
-    starts = jnp.arange(0, len(columns), _BLOCK)
-    _, codes = lax.scan(round_block, jnp.zeros_like(columns), starts, reverse=True)
-    return codes.reshape(columns.shape)[:size].T
+    def round_block(done: Array, errors: Array) -> Array:
+        i = count - 1 - done
+
+        def square(j: Array) -> Array:
+            return lax.dynamic_slice_in_dim(feedback[j], i * block, block, 1)
+
+        shift = lax.fori_loop(i + 1, count, lambda j, s: s + square(j).T @ errors[j], shifts[i])
+        return errors.at[i].set(_errors(columns[i], shift, square(i), blocks[1:]))
+
+    errors = lax.fori_loop(0, count, round_block, jnp.zeros_like(columns))
+    return errors.reshape(count * block, -1)[:size]
 
 
 def _in_steps(rows: Array, clip_ratio: ArrayLike) -> tuple[Array, Array]:

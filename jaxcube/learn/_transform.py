@@ -66,11 +66,11 @@ class Transform:
         self, x: ArrayLike, *, bits: int | None = None, device: Device | str | None = None
     ) -> Array:
         """The transformed tokens in the dtype of `x`; with `bits`, rounded but differentiable."""
-        return _apply(self._usable, floats("x", x), bits, resolve(device))
+        return _apply(checked(self), floats("x", x), bits, resolve(device))
 
     def quantize(self, x: ArrayLike, *, device: Device | str | None = None) -> Quantized:
         """Packed int4 codes `[..., size/2]` and scales `[...]`."""
-        return _quantize(self._usable, floats("x", x), resolve(device))
+        return _quantize(checked(self), floats("x", x), resolve(device))
 
     def for_weights(self, dtype: DTypeLike = jnp.float32) -> "Transform":
         """The transform of a weight's rows that cancels this one on activations of `dtype`.
@@ -80,39 +80,32 @@ class Transform:
         is traced, gives non-finite values.
         """
         dtype = float_dtype(dtype)
-        return _inverse(invertible(self, dtype), dtype)
-
-    # The checks of known values cost more than a small call, so each is made once.
+        return _inverse(checked(self, dtype), dtype)
 
     @functools.cached_property
-    def _usable(self) -> "Transform":
-        """With arrays that `jit` takes, if their shapes and the clip ratio are right."""
-        with jax.ensure_compile_time_eval():  # what is kept must outlive a trace
-            return _checked(self)
-
-    @functools.cached_property
-    def _invertible_in(self) -> set[np.dtype]:
+    def _passed(self) -> set[DTypeLike | None]:
+        """The checks made so far, which would cost more than a small call."""
         return set()
 
 
-def invertible(transform: Transform, dtype: DTypeLike = jnp.float32) -> Transform:
-    """The transform, unless its known values have no inverse. It may be a stack, as of experts."""
+def checked(transform: Transform, invertible_in: DTypeLike | None = None) -> Transform:
+    """The transform, or a stack of them, with arrays that `jit` takes, if its known values fit."""
     if not isinstance(transform, Transform):
         raise TypeError(f"a Transform is needed, got {type(transform).__name__}")
-    transform, dtype = transform._usable, np.dtype(dtype)
-    if dtype not in transform._invertible_in:
-        for name, factor in ("p1", transform.p1), ("p2", transform.p2):
-            if not is_traced(factor):
-                _check_condition(name, np.asarray(factor).astype(dtype))
-        if (scale := transform.channel_scale) is not None and not is_traced(scale):
-            values = np.asarray(scale)
-            if not (np.isfinite(values) & (values != 0)).all():
-                raise ValueError("channel_scale is singular: it must be finite and nowhere zero")
-        transform._invertible_in.add(dtype)
-    return transform
+    if invertible_in in transform._passed:
+        return transform
+    converted = _with_arrays(transform)
+    if invertible_in is not None:
+        _check_invertible(converted, invertible_in)
+    if all(isinstance(leaf, Array | float) for leaf in jax.tree.leaves(transform)):  # immutable
+        transform._passed.add(invertible_in)
+        return transform
+    return converted
 
 
-def single(transform: Transform) -> Transform:
+def single(transform: Transform, invertible_in: DTypeLike | None = jnp.float32) -> Transform:
+    """As `checked`, but not a stack."""
+    transform = checked(transform, invertible_in)
     if transform.p1.ndim != 2:
         raise ValueError(
             f"this is a stack of layers or transforms, with p1 {transform.p1.shape}: "
@@ -125,13 +118,11 @@ def single(transform: Transform) -> Transform:
 def deployable(transform: Transform) -> Transform:
     """With factors that float16 and bfloat16 both hold, so that one inverse serves every dtype."""
     transform = jax.tree.map(lambda leaf: leaf.astype(jnp.float32), transform)
-    p1, p2 = (
-        round_to(round_to(p, jnp.bfloat16), jnp.float16) for p in (transform.p1, transform.p2)
-    )
-    return transform.replace(p1=p1, p2=p2)
+    p1, p2 = (round_to(p, jnp.bfloat16) for p in (transform.p1, transform.p2))
+    return transform.replace(p1=round_to(p1, jnp.float16), p2=round_to(p2, jnp.float16))
 
 
-def _checked(transform: Transform) -> Transform:
+def _with_arrays(transform: Transform) -> Transform:
     p1, p2 = floats("p1", transform.p1), floats("p2", transform.p2)
     for name, factor in ("p1", p1), ("p2", p2):
         if factor.ndim < 2 or factor.shape[-1] != factor.shape[-2] or not factor.size:
@@ -146,11 +137,20 @@ def _checked(transform: Transform) -> Transform:
                 f"channel_scale must be {expected} to match p1 and p2, got {scale.shape}"
             )
     if not is_traced(clip):
-        ratios = np.asarray(clip, np.float32)
-        if not ((ratios > 0) & (ratios <= 1)).all():
-            raise ValueError(f"clip_ratio must be in (0, 1], got {ratios}")
-        clip = clip if isinstance(clip, Array) else ratios
+        clip = np.asarray(clip, np.float32)
+        if not ((clip > 0) & (clip <= 1)).all():
+            raise ValueError(f"clip_ratio must be in (0, 1], got {clip}")
     return Transform(p1, p2, scale, clip, integer("padding", transform.padding, 0, size - 1))
+
+
+def _check_invertible(transform: Transform, dtype: DTypeLike) -> None:
+    for name, factor in ("p1", transform.p1), ("p2", transform.p2):
+        if not is_traced(factor):
+            _check_condition(name, np.asarray(factor).astype(dtype))
+    if (scale := transform.channel_scale) is not None and not is_traced(scale):
+        values = np.asarray(scale)
+        if not (np.isfinite(values) & (values != 0)).all():
+            raise ValueError("channel_scale is singular: it must be finite and nowhere zero")
 
 
 def _check_condition(name: str, factor: np.ndarray) -> None:
@@ -180,7 +180,7 @@ def _quantize(transform: Transform, x: Array, device: Device) -> Quantized:
 
 
 def _operands(transform: Transform, x: Array) -> tuple[Array, Array, Array]:
-    if x.shape[-1:] != (width := single(transform).width,):
+    if x.shape[-1:] != (width := single(transform, None).width,):
         raise ValueError(f"x must be [..., {width}] to match the transform, got {x.shape}")
     x = pad_to_multiple(x, transform.size)
     if transform.channel_scale is not None:

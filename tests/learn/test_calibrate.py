@@ -85,6 +85,13 @@ def test_large_activations_stay_within_float16(linear, sqnr):
     assert sqnr(layer(np.float16(x)), x @ w.T) > 16
 
 
+def test_a_new_number_of_tokens_compiles_nothing(linear, caplog):
+    learn.report(learn.calibrate(linear.x[:9], linear.w), linear.x[:200], linear.w)
+    with jax.log_compiles():
+        learn.report(learn.calibrate(linear.x[:13], linear.w), linear.x[:177], linear.w)
+    assert not caplog.messages
+
+
 def test_factors_survive_every_deployed_dtype(layer):
     for p in np.asarray(layer.transform.p1), np.asarray(layer.transform.p2):
         for dtype in jnp.bfloat16, jnp.float16:

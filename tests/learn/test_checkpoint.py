@@ -1,3 +1,4 @@
+import resource
 import subprocess
 import sys
 
@@ -28,17 +29,43 @@ def test_a_round_trip_keeps_every_bit(layer, linear, tmp_path):
     assert (folder / "jaxcube.safetensors").stat().st_mode == (folder / "plain").stat().st_mode
 
 
-def test_a_failed_save_keeps_the_old_checkpoint(layer, tmp_path, monkeypatch):
-    def fill_the_disk(tensors, path, metadata):
-        path.write_bytes(b"half")
-        raise OSError("no space left")
+def test_a_checkpoint_of_format_1_opens_whole(tmp_path):
+    header = (
+        rb'{"__metadata__":{"jaxcube_version":"1","layers":"{\"a\": 1}"},'
+        b'"a.bias":{"dtype":"F32","shape":[1],"data_offsets":[0,4]},'
+        b'"a.channel_scale":{"dtype":"F32","shape":[4],"data_offsets":[4,20]},'
+        b'"a.clip_ratio":{"dtype":"F32","shape":[],"data_offsets":[20,24]},'
+        b'"a.p1":{"dtype":"F32","shape":[2,2],"data_offsets":[24,40]},'
+        b'"a.p2":{"dtype":"F32","shape":[2,2],"data_offsets":[40,56]},'
+        b'"a.weight_scale":{"dtype":"F32","shape":[1],"data_offsets":[56,60]},'
+        b'"gain":{"dtype":"F16","shape":[2],"data_offsets":[60,64]},'
+        b'"a.weight":{"dtype":"U8","shape":[1,2],"data_offsets":[64,66]}}      '
+    )
+    data = bytes.fromhex(
+        "000040400000803f000000400000003f000080400000603f0000803f0000003f0000000000000040"
+        "0000803f000000000000803e000080bf0000003f003c0040279c"
+    )
+    (tmp_path / "jaxcube.safetensors").write_bytes((568).to_bytes(8, "little") + header + data)
+    entries = learn.load(tmp_path)
+    assert entries["a"].transform.padding == 1
+    assert [leaf.tolist() for leaf in jax.tree.leaves(entries)] == [
+        *([[1, 0.5], [0, 2]], [[1, 0], [0.25, -1]], [1, 2, 0.5, 4], 0.875),
+        *([[0x27, 0x9C]], [0.5], [3], [1, 2]),
+    ]
 
-    learn.save(tmp_path, {"old": layer})
-    monkeypatch.setattr(safetensors.numpy, "save_file", fill_the_disk)
-    with pytest.raises(OSError, match="no space"):
-        learn.save(tmp_path, {"new": layer})
-    assert list(learn.load(tmp_path)) == ["old"]
-    assert [path.name for path in tmp_path.iterdir()] == ["jaxcube.safetensors"]
+
+@pytest.mark.parametrize("write", [learn.save, learn.export_vllm_ascend])
+def test_a_full_disk_keeps_the_old_checkpoint(layer, tmp_path, write):
+    write(tmp_path, {"old": learn.fold(np.ones(48), layer)[1]})
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2**20, limits[1]))
+    try:
+        with pytest.raises(OSError, match="safetensors cannot be written, so nothing was replaced"):
+            write(tmp_path, {"new": np.zeros(2**18)})
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
 
 
 def test_damaged_and_foreign_files_are_named(layer, tmp_path):
@@ -60,6 +87,8 @@ def test_damaged_and_foreign_files_are_named(layer, tmp_path):
         ({}, ours | {"jaxcube_version": "2"}, "format version 2; this jaxcube reads 1"),
         ({}, ours | {"layers": "[]"}, "list of layers cannot be read"),
         ({}, ours | {"layers": '{"b": 0}'}, "lacks the tensor b.weight"),
+        ({}, ours | {"layers": '{"a": 48}'}, "a: padding must be from 0 to 47"),
+        ({"b": np.zeros(1, jnp.float8_e5m2)}, ours, "a dtype that NumPy lacks"),
         ({"a.p1": np.ones((6, 6), np.float32)}, ours, "a: p1 is singular"),
         ({"a.weight": tensors["a.weight"][:3]}, ours, r"a: weight must be uint8 \(24, 24\)"),
         ({"a.weight_scale": np.full(24, np.nan)}, ours, "a: weight_scale must be finite"),
@@ -73,6 +102,8 @@ def test_damaged_and_foreign_files_are_named(layer, tmp_path):
 def test_what_cannot_be_saved_is_refused(layer, tmp_path):
     with pytest.raises(TypeError, match="pack it first"):
         learn.save(tmp_path, {"a": layer.twin()})
+    with pytest.raises(TypeError, match="got float8_e5m2"):
+        learn.save(tmp_path, {"a": np.zeros(1, jnp.float8_e5m2)})
     with pytest.raises(TypeError, match="dict by name"):
         learn.save(tmp_path, layer)
     with pytest.raises(ValueError, match=r"a\.bias is taken"):

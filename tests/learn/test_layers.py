@@ -80,3 +80,11 @@ def test_wrong_input_is_refused(layer, linear):
         layer(np.int32(linear.x))
     with pytest.raises(ValueError, match=r"weight must be \[out, 48\]"):
         learn.FakeQuantLinear(layer.transform, linear.w.T)(linear.x)
+    with pytest.raises(ValueError, match="weight_clip must be positive"):
+        learn.FakeQuantLinear(layer.transform, linear.w, weight_clip=0)(linear.x)
+    with pytest.raises(TypeError, match="a Transform is needed, got QuantLinear"):
+        learn.FakeQuantLinear(layer, linear.w)(linear.x)
+    with pytest.raises(ValueError, match="activation_bits must be from 2 to 8; got 12"):
+        layer.twin(activation_bits=12)
+    with pytest.raises(ValueError, match=r"a stack of layers.*jax\.vmap or jax\.lax\.scan"):
+        jax.tree.map(lambda leaf: np.stack([leaf, leaf]), layer)(linear.x)

@@ -43,3 +43,5 @@ def test_the_plot_shows_outliers_flattened(layer, linear, tmp_path):
 def test_another_weight_is_refused(layer, linear):
     with pytest.raises(ValueError, match="the layer's 24 rows"):
         learn.report(layer, linear.x, linear.w[:5])
+    with pytest.raises(TypeError, match="one QuantLinear or FakeQuantLinear, got dict"):
+        learn.report({"a": layer}, linear.x, linear.w)

@@ -20,9 +20,10 @@ def test_the_inverse_is_that_of_the_rounded_factors(skewed, dtype):
         np.testing.assert_allclose(rounded @ np.asarray(q).T, np.eye(len(p)), atol=2e-6)
 
 
-def test_an_odd_width_is_padded():
-    transform = learn.Transform.hadamard(47)
-    assert (transform.width, transform.size, transform.p1.shape) == (47, 48, (6, 6))
+@pytest.mark.parametrize(("width", "sizes"), [(47, (6, 8)), (2 * 4093, (46, 178))])
+def test_a_width_that_does_not_split_is_padded(width, sizes):
+    transform = learn.Transform.hadamard(width)
+    assert (transform.width, len(transform.p1), len(transform.p2)) == (width, *sizes)
 
 
 @pytest.mark.parametrize(
@@ -32,6 +33,7 @@ def test_an_odd_width_is_padded():
         ({"p2": np.zeros((8, 8), np.float32)}, "p2 is singular"),
         ({"p2": np.full((8, 8), np.nan, np.float32)}, "p2 must be finite"),
         ({"p1": np.ones((6, 5), np.float32)}, "p1 must be a square matrix"),
+        ({"clip_ratio": 0}, r"clip_ratio must be in \(0, 1\]"),
         ({"channel_scale": np.zeros(48, np.float32)}, "channel_scale is singular"),
         ({"channel_scale": np.ones(5, np.float32)}, r"channel_scale must be \(48,\)"),
     ],
@@ -47,6 +49,14 @@ def test_what_has_no_inverse_is_refused_everywhere(skewed, linear, change, messa
     ):
         with pytest.raises(ValueError, match=message):
             use()
+
+
+def test_a_factor_changed_in_place_is_checked_again():
+    transform = learn.Transform(p1 := np.eye(2), np.eye(2))
+    transform.for_weights()
+    p1[0] = 0
+    with pytest.raises(ValueError, match="p1 is singular"):
+        transform.for_weights()
 
 
 def test_a_factor_can_be_singular_once_rounded():
