@@ -18,18 +18,18 @@ PACKED = tuple(map(np.dtype, (jnp.uint8, jnp.int8, jnp.int32, jnp.uint32)))
 _USES_TO_KEEP = 10
 
 
-def resident(scalar: np.ndarray | np.generic) -> Any:
-    """`scalar`, or a copy on the device once the same value keeps coming.
+def resident(number: np.ndarray | np.generic) -> Any:
+    """`number`, or a copy on the device once the same value keeps coming.
 
     Sending a number along doubles the cost of a small call, and making a copy costs ten such calls.
     """
-    kept = _kept(scalar.tobytes(), scalar.dtype)
+    kept = _kept(number.tobytes(), number.dtype)
     kept.uses += 1
     if kept.uses == _USES_TO_KEEP:
         with jax.ensure_compile_time_eval():
-            copy = jax.device_put(scalar)
+            copy = jax.device_put(number)
         kept.copy = None if copy.committed else copy  # a mesh that is set now may not be later
-    return scalar if kept.copy is None else kept.copy
+    return number if kept.copy is None else kept.copy
 
 
 @lru_cache(maxsize=256)

@@ -16,7 +16,7 @@ from jaxcube.core.dtypes import parse_dtype
 from jaxcube.core.integers import integer
 from jaxcube.devices import Device, resolve
 from jaxcube.kernels.philox import Stream
-from jaxcube.ops._arguments import as_shape, check_result, one_of
+from jaxcube.ops._arguments import as_shape, check_result, one_of, resident
 from jaxcube.ops._sharding import over_leading
 
 _DTYPES = tuple(map(np.dtype, ("uint32", "int32", "float32")))
@@ -90,7 +90,7 @@ def _words(name: str, value: Any, count: int) -> Any:
         return _array_words(name, value, count)
     if isinstance(value, int) or np.ndim(value) == 0:
         number = integer(name, value, 0, 2 ** (32 * count) - 1)
-        return np.frombuffer(number.to_bytes(4 * count, "little"), "<u4")
+        return resident(np.frombuffer(number.to_bytes(4 * count, "little"), "<u4"))
     _check_count(name, np.shape(value), count)
     return np.array([integer(f"each word of {name}", w, 0, 2**32 - 1) for w in value], np.uint32)
 
