@@ -90,21 +90,21 @@ def sqnr(layer, x, w):
 
 
 def measure(x, held_out, w, options):
-    seconds = race({"ours": lambda: learn.calibrate(x, w, **options or {})})["ours"] / 1e3
-    cells = [*learn.report(learn.calibrate(x, w, **options or {}), held_out, w).layer, seconds]
+    cells = [*learn.report(learn.calibrate(x, w, **options or {}), held_out, w).layer]
     if options is None:
+        seconds = race({"ours": lambda: learn.calibrate(x, w)})["ours"] / 1e3
         start = time.perf_counter()
         peer = trained_in_torch(x, w)
         elapsed = time.perf_counter() - start
-        cells += [sqnr(peer, held_out, w), elapsed, elapsed / seconds]
+        cells += [seconds, sqnr(peer, held_out, w), elapsed, elapsed / seconds]
     return cells
 
 
 def main():
     cases = list(linears())
     for options in [json.loads(word) for word in sys.argv[1:]] or [None]:
-        peer = ["training, dB", "training, s", "speed-up"] if options is None else []
-        print_row(options or "linear", "dB", "median token, dB", "s", *peer, header=True)
+        peer = ["s", "training, dB", "training, s", "speed-up"] if options is None else []
+        print_row(options or "linear", "dB", "median token, dB", *peer, header=True)
         rows = []
         for name, *data in cases:
             rows.append(measure(*data, options))

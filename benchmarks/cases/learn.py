@@ -11,6 +11,7 @@ import numpy as np
 from safetensors.numpy import load_file, save_file
 
 from benchmarks.cases import Case
+from benchmarks.peers import dequantized, unpacked
 from jaxcube import learn
 
 # Inputs, outputs and calibration tokens.
@@ -69,11 +70,6 @@ def packed(z, clip):
     return (codes[:, ::2] & 15 | codes[:, 1::2] << 4).astype("uint8"), scale[:, 0]
 
 
-def unpacked(values, xp=jnp):
-    signed = values.view("int8")
-    return xp.stack([signed << 4 >> 4, signed >> 4], -1).reshape(len(values), -1)
-
-
 def inverse(t, xp=jnp):
     p1, p2 = xp.linalg.inv(t.p1).T, xp.linalg.inv(t.p2).T
     return t.replace(p1=p1, p2=p2, channel_scale=1 / t.channel_scale)
@@ -81,7 +77,7 @@ def inverse(t, xp=jnp):
 
 def integer_layer(layer, x):
     codes, scale = in_codes(transformed(layer.transform, x), layer.transform.clip_ratio)
-    weight = unpacked(layer.weight.values)
+    weight = unpacked(jnp, layer.weight.values)
     sums = jnp.einsum("ti,oi->to", codes.astype("int8"), weight, preferred_element_type="int32")
     return (sums * scale * layer.weight.scale).astype(x.dtype)
 
@@ -93,7 +89,7 @@ def float_layer(twin, x):
 
 
 def float_weight(layer):
-    t, rows = layer.transform, unpacked(layer.weight.values) * layer.weight.scale[:, None]
+    t, rows = layer.transform, dequantized(jnp, *layer.weight)
     return transformed(learn.Transform(t.p1.T, t.p2.T), rows) * t.channel_scale
 
 
