@@ -2,6 +2,7 @@
 
 import math
 from functools import lru_cache
+from itertools import islice
 from types import SimpleNamespace
 from typing import Any
 
@@ -16,6 +17,7 @@ from jaxcube.core.integers import integer
 FLOATS = tuple(map(np.dtype, (jnp.float16, jnp.bfloat16, jnp.float32)))
 PACKED = tuple(map(np.dtype, (jnp.uint8, jnp.int8, jnp.int32, jnp.uint32)))
 _USES_TO_KEEP = 10
+_MAX_AXES = 64  # as in NumPy
 
 
 def resident(number: np.ndarray | np.generic) -> Any:
@@ -56,6 +58,8 @@ def as_packed(name: str, value: Any) -> Any:
 
 def as_shape(shape: Any) -> tuple[int, ...]:
     extents = [shape] if type(shape) is int or not np.iterable(shape) else shape
+    if len(extents := list(islice(extents, _MAX_AXES + 1))) > _MAX_AXES:
+        raise ValueError(f"shape must have at most {_MAX_AXES} axes, got more")
     return tuple([integer("shape", extent, 0) for extent in extents])
 
 

@@ -76,6 +76,7 @@ REFUSED = {
         lambda: jaxcube.matmul(zeros("f2", 1, 2**31), zeros("f2", 2**31, 1))
     ],
     r"at most 2\*\*30 tokens": [lambda: jaxcube.flat_quant(MANY[1:], ONE, TWO, group_list=[1])],
+    "at most 64 axes": [lambda: jaxcube.philox(0, 0, range(10**10))],
     "at most 2147483647": [lambda: jaxcube.philox(0, 0, (2**16, 2**15))],
     r"fewer than 2\*\*32 elements": [lambda: jaxcube.clamp(zeros("i1", 2**32), 0, count=1)],
 }
