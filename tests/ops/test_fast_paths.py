@@ -63,6 +63,26 @@ def test_the_gradient_of_a_thin_product():
         np.testing.assert_array_equal(gradient, wanted)
 
 
+def test_the_gradient_over_ragged_blocks_is_that_of_their_parts():
+    x, p1, p2 = oracle.exact_inputs((523, 64, 64), F32)
+    ratios, weights = np.linspace(0.5, 1, 523, dtype=F32), codes(523, 64, 64).astype(F32)
+
+    @jax.jit
+    @partial(jax.grad, argnums=(0, 1, 2))
+    def gradients(x, ratios, p1, weights):
+        return (jaxcube.fake_flat_quant(x, p1, p2, clip_ratio=ratios) * weights).sum()
+
+    # With a zero token, which adds nothing, there are four equal parts that need no loop.
+    parts = (np.split(np.concatenate([a, a[:1] * (a is ratios)]), 4) for a in (x, ratios, weights))
+    dx, dratio, dp1 = zip(
+        *(gradients(a, c, p1, w) for a, c, w in zip(*parts, strict=True)), strict=True
+    )
+    expected = np.concatenate(dx)[:523], np.concatenate(dratio)[:523], np.sum(dp1, 0)
+    for gradient, wanted in zip(gradients(x, ratios, p1, weights), expected, strict=True):
+        np.testing.assert_allclose(gradient, wanted, atol=1e-5 * abs(wanted).max())
+    assert has_a_loop(gradients, x, ratios, p1, weights)
+
+
 @pytest.mark.parametrize("op", [jaxcube.flat_quant, jaxcube.flat_quant_mx])
 def test_vmap_over_single_tokens_keeps_its_temporaries_small(op):
     x, p = jax.ShapeDtypeStruct((2**14, 64, 64), F16), np.eye(64, dtype=F16)

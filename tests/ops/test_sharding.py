@@ -60,14 +60,16 @@ def test_sharded_tokens_stay_where_they_are(kind, tokens):
 @pytest.mark.parametrize("kind", [AUTO, EXPLICIT])
 def test_training_on_many_sharded_tokens_only_sums_gradients(kind):
     x, p1, p2 = oracle.random_inputs((1084, 32, 64), oracle.F32)
-    gradient = jax.grad(lambda p1, x: jaxcube.fake_flat_quant(x, p1, p2, bits=None).sum())
+    gradient = jax.grad(lambda p1, x: jaxcube.fake_flat_quant(x, p1, p2, bits=None).sum(), (0, 1))
     mesh = mesh_of(kind)
     with jax.set_mesh(mesh):
         program, collectives = compiled(gradient, p1, split(x, mesh, "d"))
-        summed = program(p1, split(x, mesh, "d"))
+        summed, dx = program(p1, split(x, mesh, "d"))
     assert collectives == {"all-reduce f32"}
     expected = (x.astype(float) @ p2).sum((0, 2))
     np.testing.assert_allclose(summed, np.tile(expected, (32, 1)), atol=1e-2)
+    each = np.outer(p1.sum(0), p2.sum(1))  # a shard's 271 tokens end in a ragged block
+    np.testing.assert_allclose(dx, np.broadcast_to(each, x.shape), atol=1e-4)
 
 
 @pytest.mark.parametrize("name", ["xla", "910b2"])
@@ -238,3 +240,20 @@ def test_each_shard_draws_its_own_slice_of_a_philox_stream(name):
 
     words = jax.jit(jax.shard_map(draw, mesh=mesh_of(EXPLICIT), in_specs=(), out_specs=P("d")))()
     np.testing.assert_array_equal(words, oracle.philox_words(7, 0, np.arange(48)))
+
+
+@pytest.mark.parametrize("kind", [AUTO, EXPLICIT])
+def test_codes_split_along_a_row_stay_where_they_are(kind):
+    def run(a):
+        packed = jaxcube.pack_int4(a, dtype="int32")
+        return jaxcube.unpack_int4(packed), jaxcube.dequantize((packed, np.ones(3, "f4")))
+
+    a = codes(3, 64)
+    results = local_results(run, split(a, mesh_of(kind), None, "d"))
+    assert_same_bits(results, (a, a.astype("f4")))
+
+
+def test_every_op_is_exported_with_its_sharding():
+    x = split(codes(4, 4, 12, dtype="f2"), mesh_of(EXPLICIT), "d")
+    exported = jax.export.export(jax.jit(partial(every_op, device="xla")), platforms=["cuda"])(x)
+    assert exported.nr_devices == 4

@@ -9,7 +9,6 @@ import pytest
 from hypothesis import given, reject
 from hypothesis import strategies as st
 
-from jaxcube.devices import UnsupportedError
 from tests.oracle import BF16, F16, F32
 from tests.stress import trials as t
 from tests.stress.trials import INT4, LONG, attempt, examples
@@ -196,6 +195,6 @@ if LONG:
         try:
             with jax.enable_x64(data.draw(flag)):
                 attempt(data.draw, partial(trial, **options))
-        except UnsupportedError:
+        except ValueError:  # a chip may refuse the call, but nothing else may
             assert options["device"] not in ("xla", "hopper")
             reject()
