@@ -28,9 +28,13 @@ def magnitude_bits(x: Array) -> Array:
     return to_bits(x) & 0x7FFFFFFF
 
 
+@jax.custom_jvp
 def nan_unless(condition: Array, x: Array) -> Array:
     """`x` or NaN, with no NaN among the operands for `jax_debug_nans` to blame."""
     return from_bits(jnp.where(condition, to_bits(x), 0x7FC00000))
+
+
+nan_unless.defjvp(lambda primals, tangents: (nan_unless(*primals), tangents[1]))
 
 
 def narrow(x: Array, dtype: DTypeLike) -> Array:

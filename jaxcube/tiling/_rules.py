@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from jaxcube.core.errors import BufferOverflowError
+from jaxcube.core.errors import BufferOverflowError, UnsupportedError
 from jaxcube.core.integers import FRACTAL, Ints, ceil_div
 from jaxcube.tiling._buffers import buffers, column_bytes, l1_block_bytes
 from jaxcube.tiling._problem import SECTOR, Problem
@@ -54,7 +54,7 @@ def refuse(broken: Sequence[Violation], lead: str) -> None:
             raise BufferOverflowError(
                 violation.buffer, violation.needed, violation.available, detail
             )
-    raise ValueError(detail)
+    raise UnsupportedError(detail)
 
 
 def out_of_range(t: CubeTiling) -> Iterator[Violation]:

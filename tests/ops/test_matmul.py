@@ -7,7 +7,7 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from jaxcube import matmul, tiling
+from jaxcube import matmul, pack_int4, quant_matmul, tiling
 from jaxcube.devices import Ascend, BufferOverflowError, PlatformInfo, UnsupportedError, Xla
 from tests.oracle import BF16, F16, F32
 
@@ -220,3 +220,12 @@ def test_a_buffer_too_small_for_any_tiling_is_named(buffer):
     with pytest.raises(BufferOverflowError) as caught:
         matmul(A, B, bias=np.ones(32, np.int32), device=Ascend(chip))
     assert caught.value.buffer == buffer
+
+
+def test_gradients_pass_through_scales():
+    a, b = np.float32([[1, 2], [3, 4]]), np.float32([[5, 6], [7, 8]])
+    da, dscale = jax.grad(lambda a, s: matmul(a, b, scale=s).sum(), (0, 1))(a, 2.0)
+    assert (da.tolist(), dscale) == ([[22, 30], [22, 30]], (a @ b).sum())
+    codes, ones = pack_int4([[1, 2], [3, 4]]), np.ones(2, "f")
+    total = jax.grad(lambda s: quant_matmul((codes, s), (codes, ones)).sum())
+    assert total(ones).tolist() == [16, 36]
