@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 
 import jaxcube
-from benchmarks.gpu_runs import in_jax, in_torch
 from benchmarks.cases.products import plain_w4a4, plain_w4a8
+from benchmarks.gpu_runs import in_jax, in_torch
 from benchmarks.peers import plain_flat_quant, torch_flat_quant, unpacked
 from jaxcube.devices import Hopper
 

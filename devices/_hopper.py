@@ -61,11 +61,11 @@ class Hopper(Xla):
             return hopper.interpreted(m, n)(*arguments)
         kernel = hopper.compiled(m, n, getattr(_card(), "core_count", _MULTIPROCESSORS))
 
-        def unfused(*arguments: Any) -> tuple[Array, Array]:
+        def by_xla(*arguments: Any) -> tuple[Array, Array]:
             codes, scales = Xla.flat_quant(self, *arguments)
             return codes.reshape(len(x), -1), scales
 
-        return lax.platform_dependent(*arguments, cuda=kernel, default=unfused)
+        return lax.platform_dependent(*arguments, cuda=kernel, default=by_xla)
 
     def _obstacle(self, x: Any, p1: Any, p2: Any) -> str | None:
         """What keeps a call from the kernel, even if it is lowered for a GPU."""

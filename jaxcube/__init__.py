@@ -53,6 +53,7 @@ __all__ = [
     "w4a8_matmul",
 ]
 
+_PACKAGES = ("devices", "golden", "learn", "tiling")
 _HOMES = {
     "default_device": "devices",
     "pack_scale": "core.scale_word",
@@ -61,7 +62,7 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("devices", "golden", "learn", "tiling"):
+    if name in _PACKAGES:
         return importlib.import_module(f"jaxcube.{name}")
     if name not in __all__:
         raise AttributeError(f"module 'jaxcube' has no attribute {name!r}")
@@ -70,4 +71,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return sorted([*__all__, "golden", "learn"])
+    return sorted({*__all__, *_PACKAGES})

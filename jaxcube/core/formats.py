@@ -5,7 +5,7 @@ from typing import NamedTuple
 from jax import Array
 
 from jaxcube.core.integers import FRACTAL, ceil_div
-from jaxcube.core.packing import pad_to_multiple
+from jaxcube.core.padding import pad_to_multiple
 
 # A padded matrix is viewed as [fractal row, row in it, fractal column, column in it]. A format is
 # an order of those axes: its first letter orders the fractals and its second their elements, Z by

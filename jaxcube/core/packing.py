@@ -3,23 +3,11 @@
 from collections.abc import Callable
 from functools import partial
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxcube.core.fusion import unfused
-from jaxcube.core.integers import round_up
-
-
-def pad_to(a: Array, length: int, axis: int = -1) -> Array:
-    """`a` with zeros after its end along `axis`, if it is shorter than `length`."""
-    widths = [(0, 0, 0)] * a.ndim
-    widths[axis] = (0, length - a.shape[axis], 0)
-    return lax.pad(a, jnp.zeros((), a.dtype), widths) if widths[axis][1] > 0 else a
-
-
-def pad_to_multiple(a: Array, multiple: int, axis: int = -1) -> Array:
-    return pad_to(a, round_up(a.shape[axis], multiple), axis)
+from jaxcube.core.padding import pad_to
 
 
 def pack(codes: Array) -> Array:
@@ -27,6 +15,12 @@ def pack(codes: Array) -> Array:
     codes = codes.astype(jnp.uint8)
     low, high = codes[..., 0::2], codes[..., 1::2]
     return (low & 15) | (pad_to(high, low.shape[-1]) << 4)
+
+
+def split_nibbles(packed: Array) -> tuple[Array, Array]:
+    """The low and the high int4 of every byte, as int8."""
+    signed = lax.bitcast_convert_type(packed, jnp.int8)
+    return signed << 4 >> 4, signed >> 4
 
 
 def unpack(
@@ -37,19 +31,17 @@ def unpack(
     `convert(codes, *more)` joins the same pass, and sees them as `[..., bytes, 2]`.
     """
 
-    def by_shifts(packed: Array, *more: Array) -> Array:
-        signed = lax.bitcast_convert_type(packed, jnp.int8)
-        return convert(jnp.stack([signed << 4 >> 4, signed >> 4], -1), *more)
+    def by_select(packed: Array, *more: Array) -> Array:
+        is_low = lax.iota(jnp.int8, 2).reshape((1,) * packed.ndim + (2,)) == 0
+        return convert(jnp.where(is_low, *split_nibbles(packed[..., None])), *more)
 
-    def as_int4(packed: Array, *more: Array) -> Array:
-        return convert(lax.bitcast_convert_type(packed, jnp.int4).astype(jnp.int8), *more)
+    def by_stack(packed: Array, *more: Array) -> Array:
+        return convert(jnp.stack(split_nibbles(packed), -1), *more)
 
+    # A GPU fuses the stack into a product. A CPU is ten times as fast with a select, kept apart.
     arrays = to_bytes(packed), *more
-    if jax.export.is_symbolic_dim(packed.size):
-        return _merge_last(by_shifts(*arrays))
-    # Ten times as fast on a CPU, if kept apart from the reshape. A GPU's compiler aborts on it.
-    on_cpu = partial(unfused, as_int4)
-    return _merge_last(lax.platform_dependent(*arrays, cpu=on_cpu, default=by_shifts))
+    on_cpu = partial(unfused, by_select)
+    return _merge_last(lax.platform_dependent(*arrays, cpu=on_cpu, default=by_stack))
 
 
 def to_bytes(packed: Array) -> Array:

@@ -28,13 +28,9 @@ def magnitude_bits(x: Array) -> Array:
     return to_bits(x) & 0x7FFFFFFF
 
 
-@jax.custom_jvp
 def nan_unless(condition: Array, x: Array) -> Array:
     """`x` or NaN, with no NaN among the operands for `jax_debug_nans` to blame."""
     return from_bits(jnp.where(condition, to_bits(x), 0x7FC00000))
-
-
-nan_unless.defjvp(lambda primals, tangents: (nan_unless(*primals), tangents[1]))
 
 
 def narrow(x: Array, dtype: DTypeLike) -> Array:
@@ -57,7 +53,7 @@ def round_to(x: Array, dtype: DTypeLike) -> Array:
 
 
 def widen_by_bits(x: Array) -> Array:
-    """Float16 as float32, in integer steps."""
+    """Float16 as float32, in integer steps, which carry no gradient."""
     bits = lax.bitcast_convert_type(x, jnp.uint16).astype(jnp.int32)
     size = bits & 0x7FFF
     exponent_step = jnp.where(size >= 0x7C00, jnp.int32(255 - 31), 127 - 15)
@@ -98,4 +94,4 @@ def divide(a: ArrayLike, b: ArrayLike) -> Array:
 def multiply(a: Array, b: Array) -> Array:
     """The float32 product, rounded on its own: the select hides it from a sum that follows."""
     product = a * b
-    return nan_unless(~jnp.isnan(product), product)
+    return jnp.where(jnp.isnan(product), jnp.abs(product), product)

@@ -10,7 +10,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from jaxcube.core.integers import FRACTAL, round_up
-from jaxcube.core.packing import pad_to_multiple
+from jaxcube.core.padding import pad_to_multiple
 from jaxcube.kernels import flat_quant as token
 from jaxcube.kernels import mx
 from jaxcube.kernels.buffers import Buffers
@@ -104,22 +104,22 @@ def _over_cores(one_step: Callable[[Any], Any], tokens: Any, count: Index, s: Sc
 def _transform(x: Array, p1: Array, p2: Array | None, s: Schedule, buffers: Buffers) -> Array:
     _, m, n = x.shape
 
-    def resident(role: str, a: Array, axes: tuple[int, ...], slots: int) -> Array:
+    def in_l1(role: str, a: Array, axes: tuple[int, ...], slots: int) -> Array:
         for axis in axes:
             a = pad_to_multiple(a, FRACTAL, axis)
         return buffers.hold("L1", role, a, x.dtype, slots if s.l1_slots else 0)
 
     def right(stack: Array, p2: Array, dtype: DTypeLike) -> Array:
         u = tiled_product(stack, p2, dtype, s.right, buffers)
-        return resident("U", u, (), s.l1_slots)
+        return in_l1("U", u, (), s.l1_slots)
 
     def left(p1: Array, beside: Array, dtype: DTypeLike) -> Array:
         if s.left is None:
             return product(p1, beside, dtype)
-        return tiled_product(resident("p1", p1, (0, 1), 1), beside, dtype, s.left, buffers)
+        return tiled_product(in_l1("p1", p1, (0, 1), 1), beside, dtype, s.left, buffers)
 
-    p2 = None if p2 is None else resident("p2", p2, (0, 1), 1)
-    tiles = resident("x", x, (2,) if s.left is None else (1, 2), s.l1_slots)
+    p2 = None if p2 is None else in_l1("p2", p2, (0, 1), 1)
+    tiles = in_l1("x", x, (2,) if s.left is None else (1, 2), s.l1_slots)
     return token.transform(tiles, p1, p2, x.dtype, right, left)[:, :m, :n]
 
 

@@ -1,11 +1,15 @@
 """A product as the cube runs it: cut into shares, which its cores take."""
 
+from functools import partial
+from typing import Any
+
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
 from jaxcube.core.integers import ceil_div
-from jaxcube.core.packing import pad_to_multiple
+from jaxcube.core.padding import pad_to, pad_to_multiple
 from jaxcube.core.rounding import round_to
 from jaxcube.kernels import matmul
 from jaxcube.kernels.buffers import Buffers
@@ -16,17 +20,22 @@ from jaxcube.kernels.schedule import repeat
 
 
 def sums(a: Array, b: Array, bias: Array | None, call: Matmul, buffers: Buffers) -> Array:
-    """The accumulators, by the loops of `call.tiling`."""
+    """The accumulators, by the loops of `call.tiling`. Tangents need no tiles, and skip them."""
     t = call.tiling
     assert t is not None
     share = tuple(map(min, (t.single_core_m, t.single_core_n, t.single_core_k), call.shape))
 
+    @jax.custom_jvp
     def tiled(a: Array, b: Array, bias: Array | None) -> Array:
         a, b = matmul.operands(a, b, call)
         b = b[:, : call.k if call.transpose_b else call.n]
         return tiled_product(a, b, call.dtype, Blocks.of(t), buffers, bias, share, call.transpose_b)
 
-    return matmul.scheduled(tiled, call)(a, b, bias)
+    @tiled.defjvp
+    def _(primals: Any, tangents: Any) -> tuple[Array, Array]:
+        return tiled(*primals), jax.jvp(partial(matmul.sums, call=call), primals, tangents)[1]
+
+    return tiled(a, b, bias)
 
 
 def tiled_product(
@@ -52,9 +61,9 @@ def tiled_product(
         a, b = round_to(a, dtype), round_to(b, dtype)
     # A tile may overhang into the next share of M or N, whose results it drops, but not of K.
     a, b = _spread(a, 1, share_k, reach_k), _spread(b, k_axis, share_k, reach_k)
-    a = pad_to_multiple(a, (down - 1) * share_m + reach_m, 0)
-    b = pad_to_multiple(b, (across - 1) * share_n + reach_n, n_axis)
-    bias = None if bias is None else pad_to_multiple(bias, b.shape[n_axis])
+    a = pad_to(a, (down - 1) * share_m + reach_m, 0)
+    b = pad_to(b, (across - 1) * share_n + reach_n, n_axis)
+    bias = None if bias is None else pad_to(bias, b.shape[n_axis])
     # Zeros of the accumulators' type, which under shard_map vary wherever an operand does.
     corner = product(a[:1, :1], b[:1, :1], a.dtype)
     zero = jnp.zeros_like(corner if bias is None else corner + bias[:, :1].astype(corner.dtype))
@@ -76,4 +85,4 @@ def _spread(a: Array, axis: int, piece: int, size: int) -> Array:
     """`a` with each `piece` along `axis` grown to `size`."""
     before, after = a.shape[:axis], a.shape[axis + 1 :]
     pieces = pad_to_multiple(a, piece, axis).reshape(*before, -1, piece, *after)
-    return pad_to_multiple(pieces, size, axis + 1).reshape(*before, -1, *after)
+    return pad_to(pieces, size, axis + 1).reshape(*before, -1, *after)

@@ -1,16 +1,14 @@
 """The arithmetic of a matmul: sums in the accumulator, then the way out of it."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxcube.core.packing import pad_to, unpack
+from jaxcube.core.packing import unpack
+from jaxcube.core.padding import pad_to
 from jaxcube.core.rounding import keep_mantissa, multiply
 from jaxcube.core.scale_word import OFFSET_RANGE, SCALE_MANTISSA
 from jaxcube.kernels.product import product
@@ -67,14 +65,6 @@ def sums(a: Array, b: Array, bias: Array | None, call: Matmul) -> Array:
 
 def with_bias(total: Array, bias: Array | None) -> Array:
     return total if bias is None else total + bias.astype(total.dtype)
-
-
-def scheduled(loops: Callable[..., Array], call: Matmul) -> Callable[..., Array]:
-    """`loops(a, b, bias)`, another way to `sums`. Tangents need no loops, and skip them."""
-    run = jax.custom_jvp(loops)
-    plain = partial(sums, call=call)
-    run.defjvp(lambda primals, tangents: (run(*primals), jax.jvp(plain, primals, tangents)[1]))
-    return run
 
 
 def write_out(total: Array, columns: Columns, call: Matmul) -> Array:

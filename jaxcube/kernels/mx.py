@@ -6,7 +6,8 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jaxcube.core.fusion import folded_max, unfused
-from jaxcube.core.packing import decode_fp4, encode_fp4, pack, pad_to_multiple, unpack
+from jaxcube.core.packing import decode_fp4, encode_fp4, pack, unpack
+from jaxcube.core.padding import pad_to_multiple
 from jaxcube.core.rounding import from_bits, magnitude_bits, nan_unless, round_to, to_bits
 
 BLOCK = 32

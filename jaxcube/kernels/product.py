@@ -7,10 +7,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from jaxcube.core.packing import pad_to
-from jaxcube.core.rounding import narrow, round_to, widen_by_bits
-
-_VECTOR_CAST_ROW = 64  # in shorter rows, the CPU casts float16 one element at a time
+from jaxcube.core.padding import pad_to
+from jaxcube.core.rounding import narrow, round_to
+from jaxcube.kernels.schedule import auto_shards
 
 
 def product(a: Array, b: Array, dtype: DTypeLike, transpose_b: bool = False) -> Array:
@@ -19,10 +18,19 @@ def product(a: Array, b: Array, dtype: DTypeLike, transpose_b: bool = False) -> 
         return _float_product(a, b.T if transpose_b else b, jnp.dtype(dtype))
     # XLA folds a transpose into a float product, but would carry this one out.
     inner, columns = ((1,), (int(transpose_b),)), int(not transpose_b)
-    # It multiplies by one row or one column twenty times more slowly than by two.
-    wide = pad_to(a, 2, 0), pad_to(b, 2, columns)
+    wide = _at_least_two(a, 0), _at_least_two(b, columns)
     sums = lax.dot_general(*wide, (inner, ((), ())), preferred_element_type=jnp.int32)
-    return sums[: len(a), : b.shape[columns]]
+    return sums[: a.shape[0], : b.shape[columns]]
+
+
+def casts_slowly(x: Array) -> bool:
+    """Whether the CPU would widen `x` one element at a time, as it does short rows of float16."""
+    return x.dtype == jnp.float16 and x.shape[-1] in range(64)
+
+
+def _at_least_two(a: Array, axis: int) -> Array:
+    """XLA multiplies integers by one row or one column twenty times more slowly than by two."""
+    return pad_to(a, 2, axis) if a.shape[axis] == 1 else a
 
 
 def _matmul(a: Array, b: Array) -> Array:
@@ -34,8 +42,9 @@ def _matmul(a: Array, b: Array) -> Array:
 @partial(jax.custom_jvp, nondiff_argnums=(2,))
 def _float_product(a: Array, b: Array, dtype: DTypeLike) -> Array:
     def widened(x: Array) -> Array:
-        is_slow = x.dtype == dtype == jnp.float16 and x.shape[-1] < _VECTOR_CAST_ROW
-        return widen_by_bits(x) if is_slow else round_to(x, dtype)
+        if not casts_slowly(x) or auto_shards(x) > 1:
+            return round_to(x, dtype)
+        return lax.optimization_barrier(round_to(x.ravel(), dtype)).reshape(x.shape)
 
     def in_float32(a: Array, b: Array) -> Array:
         return _matmul(widened(a), widened(b))

@@ -59,6 +59,7 @@ def scan_blocks(compute: Callable[[Any], Array], rows: Rows, block: int) -> Arra
     count = row_count(rows)
     if count <= block:
         return compute(rows)
+    # Lanes would slow the gradient, so there are only as many as a mesh can split.
     lanes = math.gcd(count, auto_shards(jax.tree.leaves(rows)[0]))
     length, most = count // lanes, max(block // lanes, 1)
     # A ragged end is joined with a copy, so a height that divides the rows is worth a search.

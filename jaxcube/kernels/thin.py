@@ -4,12 +4,19 @@ A packed or 16-bit operand has to be expanded, and there that costs more than th
 large one is expanded a block at a time, which stays in the cache.
 """
 
+from functools import partial
+
+import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.export import is_symbolic_dim
 
 from jaxcube.core.integers import ceil_div
+from jaxcube.core.packing import split_nibbles
+from jaxcube.core.padding import pad_to_multiple
 from jaxcube.kernels import matmul
 from jaxcube.kernels.matmul import Matmul
+from jaxcube.kernels.product import product
 from jaxcube.kernels.schedule import Index, auto_shards, block_filler, repeat, take
 
 _FEW = 128  # rows or columns, and the least height of a block
@@ -17,7 +24,7 @@ _BLOCK = 2**20  # stored elements
 
 
 def suits(a: Array, b: Array, call: Matmul) -> bool:
-    if auto_shards(a) > 1 or auto_shards(b) > 1:
+    if max(auto_shards(a), auto_shards(b)) > 1 or any(map(is_symbolic_dim, call.shape)):
         return False
     if call.packed_b:
         return call.m <= _FEW and b.size > _BLOCK
@@ -25,31 +32,37 @@ def suits(a: Array, b: Array, call: Matmul) -> bool:
 
 
 def sums(a: Array, b: Array, bias: Array | None, call: Matmul) -> Array:
-    def in_blocks(a: Array, b: Array, bias: Array | None) -> Array:
-        return matmul.with_bias(_walk(a, b, call), bias)
-
-    return matmul.scheduled(in_blocks, call)(a, b, bias)
+    """A gradient takes the plain product: the loop slices bits, which carry none."""
+    plain = partial(matmul.sums, call=call)
+    run = jax.custom_jvp(lambda a, b, bias: matmul.with_bias(_walk(a, b, call), bias))
+    run.defjvp(partial(jax.jvp, plain))
+    return run(a, b, bias)
 
 
 def _walk(a: Array, b: Array, call: Matmul) -> Array:
     """Along the stored rows of the larger operand."""
-
-    def product(a: Array, b: Array) -> Array:
-        return matmul.sums(a, b, None, call)
-
     in_b = call.packed_b or b.size >= a.size
     large = b if in_b else a
     steps = ceil_div(len(large), max(_BLOCK // large.shape[1], _FEW))
     height = ceil_div(len(large), steps)
     if call.transpose_b if in_b else not call.transpose_a:  # its rows give separate results
-        some = (lambda rows: product(a, rows)) if in_b else (lambda rows: product(rows, b))
+        some = partial(_product, call, a) if in_b else partial(_product, call, b=b)
         fill, blank = block_filler(some, large, height, result_axis=int(in_b))
         return repeat(steps, lambda i, done: fill(i * height, done), blank)
 
     def part(start: Index, depth: int) -> Array:
         some_a = take(a, start, depth, int(not call.transpose_a))
-        return product(some_a, take(b, start, depth, int(call.transpose_b)))
+        return _product(call, some_a, take(b, start, depth, int(call.transpose_b)))
 
     whole, rest = divmod(call.k, height)
     first = part(0, rest) if rest else jnp.zeros_like(part(0, height))
     return repeat(whole, lambda i, total: total + part(rest + i * height, height), first)
+
+
+def _product(call: Matmul, a: Array, b: Array) -> Array:
+    if not (call.packed_b and call.transpose_b):
+        return matmul.sums(a, b, None, call)
+    # Bytes pair up along K, so A's even and odd columns spare B its interleaving.
+    a = pad_to_multiple(a.T if call.transpose_a else a, 2)
+    low, high = split_nibbles(b)
+    return product(a[:, 0::2], low, call.dtype, True) + product(a[:, 1::2], high, call.dtype, True)

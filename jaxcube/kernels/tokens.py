@@ -6,11 +6,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
+from jax.typing import DTypeLike
 
-from jaxcube.core.packing import pad_to_multiple
+from jaxcube.core.padding import pad_to_multiple
+from jaxcube.core.rounding import round_to, widen_by_bits
 from jaxcube.kernels import mx
-from jaxcube.kernels.flat_quant import Arithmetic, fake_quantize, quantize, transform
+from jaxcube.kernels.flat_quant import Arithmetic, Product, fake_quantize, quantize, transform
+from jaxcube.kernels.product import casts_slowly, product
 from jaxcube.kernels.schedule import map_blocks, scan_blocks
 
 _VECTOR = 8  # float32 elements
@@ -60,16 +63,25 @@ def fake_flat_quant(
     return scan_blocks(some_tokens, (x, jnp.broadcast_to(clip_ratio, len(x))), block)
 
 
-def _transform(x: Array, p1: Array, p2: Array | None) -> Array:
+def _transform(x: Array, p1: Array, p2: Array | None, right: Product = product) -> Array:
     # Rows of U that end in the middle of a vector are rounded and moved one element at a time.
     padded = None if p2 is None else pad_to_multiple(p2, _VECTOR)
-    return transform(x, p1, padded, x.dtype)[..., : x.shape[2]]
+    return transform(x, p1, padded, x.dtype, right)[..., : x.shape[2]]
+
+
+def _product_by_bits(x: Array, p2: Array, dtype: DTypeLike) -> Array:
+    """`product`, for ops with no gradient. Its own remedy for a slow cast needs jax 0.12."""
+    return lax.platform_dependent(
+        cpu=lambda: product(widen_by_bits(x), round_to(p2, dtype), jnp.float32),
+        default=lambda: product(x, p2, dtype),
+    )
 
 
 def _map_tokens(
     one_token: Callable[..., Any], x: Array, p1: Array, p2: Array | None, more: Any, block: int
 ) -> Any:
     def some_tokens(tokens: tuple[Any, ...]) -> Any:
-        return jax.vmap(one_token)(_transform(tokens[0], p1, p2), *tokens[1:])
+        y = _transform(tokens[0], p1, p2, _product_by_bits if casts_slowly(x) else product)
+        return jax.vmap(one_token)(y, *tokens[1:])
 
     return map_blocks(some_tokens, (x, *more), block, jax.device_count())

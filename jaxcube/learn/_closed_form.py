@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxcube.core.packing import pad_to_multiple
+from jaxcube.core.padding import pad_to_multiple
 from jaxcube.learn._parameters import tie
 from jaxcube.learn._statistics import Statistics, relative
 from jaxcube.learn._transform import Transform, deployable

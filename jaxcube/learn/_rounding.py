@@ -8,7 +8,7 @@ from jax.scipy.linalg import cho_solve
 from jax.typing import ArrayLike
 
 from jaxcube.core.integers import ceil_div, round_up
-from jaxcube.core.packing import pad_to_multiple
+from jaxcube.core.padding import pad_to_multiple
 from jaxcube.learn._layers import TOP
 from jaxcube.learn._statistics import Sample, Statistics
 from jaxcube.learn._transform import Transform

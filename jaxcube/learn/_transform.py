@@ -12,7 +12,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxcube.core.arrays import is_traced
 from jaxcube.core.integers import integer
-from jaxcube.core.packing import pad_to_multiple
+from jaxcube.core.padding import pad_to_multiple
 from jaxcube.core.rounding import narrow, round_to
 from jaxcube.devices import Device, resolve
 from jaxcube.learn._arguments import float_dtype, floats

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxcube.core.arrays import as_array
+from jaxcube.core.arrays import as_array, is_traced
 from jaxcube.core.integers import integer
 
 FLOATS = tuple(map(np.dtype, (jnp.float16, jnp.bfloat16, jnp.float32)))
@@ -30,8 +30,9 @@ def resident(number: np.ndarray | np.generic) -> Any:
     if kept.uses == _USES_TO_KEEP:
         with jax.ensure_compile_time_eval():
             copy = jax.device_put(number)
-        kept.copy = None if copy.committed else copy  # a mesh that is set now may not be later
-    return number if kept.copy is None else kept.copy
+        # A mesh or a `shard_map` that holds now may not hold later.
+        kept.copy = None if is_traced(copy) or copy.committed else copy
+    return number if kept.copy is None or kept.copy.is_deleted() else kept.copy
 
 
 @lru_cache(maxsize=256)

@@ -14,6 +14,7 @@ from jaxcube.core.arrays import as_array
 from jaxcube.core.dtypes import bit_width
 from jaxcube.core.formats import ORDERS, Fractals
 from jaxcube.core.integers import FRACTAL, ceil_div, round_up
+from jaxcube.core.padding import pad_to_multiple
 from jaxcube.devices import Device, resolve
 from jaxcube.ops._arguments import PACKED, as_shape, check_result, one_of, with_dtype
 from jaxcube.ops._sharding import gathered, over_leading
@@ -65,7 +66,7 @@ def _to_format(a: Array, name: str, role: Role, packed: bool) -> Array:
         if name in ORDERS:
             a = Fractals(name, c0).cut(a)
         elif name == "ND_ALIGN":
-            a = packing.pad_to_multiple(a, c0)
+            a = pad_to_multiple(a, c0)
         elif name == "VECTOR":
             a = a[..., 0, :]
         return packing.pack(a) if packed else a

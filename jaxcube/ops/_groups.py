@@ -14,7 +14,7 @@ from jaxcube.ops._arguments import resident
 from jaxcube.ops._sharding import gathered
 
 _SHAPES = ("[G] running totals", "[G] group sizes", "[G, 2] rows of (group, size)")
-_MAX_TOKENS = 2**30
+_LARGEST_TOTAL = 2**30
 
 
 def tokens_to_process(group_list: Any, group_list_type: int, tokens: int, device: Device) -> Any:
@@ -29,7 +29,7 @@ def tokens_to_process(group_list: Any, group_list_type: int, tokens: int, device
         )
     if groups.dtype.kind not in "iu":
         raise TypeError(f"group_list must hold integers, got {groups.dtype}")
-    if isinstance(tokens, int) and tokens > _MAX_TOKENS:
+    if isinstance(tokens, int) and tokens > _LARGEST_TOTAL:
         raise ValueError(f"group_list needs an x of at most 2**30 tokens, got {tokens}")
     if traced:
         return device.accept_group_list(len(groups), _traced_total(gathered(groups, 0), kind))
@@ -51,5 +51,5 @@ def _known_total(groups: np.ndarray, kind: int) -> int:
 def _traced_total(groups: Array, kind: int) -> Array:
     sizes = groups[-1:] if kind == 0 else groups if kind == 1 else groups[:, 1]
     # A rough sum in float32 tells when the exact one would wrap.
-    fits = sizes.astype(jnp.float32).sum() < 1.5 * _MAX_TOKENS
-    return jnp.where(fits, sizes.sum(dtype=jnp.int32), _MAX_TOKENS)
+    fits = sizes.astype(jnp.float32).sum() < 1.5 * _LARGEST_TOTAL
+    return jnp.where(fits, sizes.sum(dtype=jnp.int32), _LARGEST_TOTAL)

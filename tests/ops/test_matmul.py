@@ -229,3 +229,14 @@ def test_gradients_pass_through_scales():
     codes, ones = pack_int4([[1, 2], [3, 4]]), np.ones(2, "f")
     total = jax.grad(lambda s: quant_matmul((codes, s), (codes, ones)).sum())
     assert total(ones).tolist() == [16, 36]
+
+
+def test_second_derivatives_survive_a_scan():
+    def curvature(product):
+        def loss(w):
+            h, _ = jax.lax.scan(lambda h, _: (product(h, w), None), np.ones((2, 2), F16), None, 2)
+            return jnp.square(h).sum()
+
+        return jax.grad(lambda w: jax.grad(loss)(w).sum())(F16([[0.5, 0.25], [0.125, 1]])).tolist()
+
+    assert curvature(lambda h, w: matmul(h, w, scale=2.0)) == curvature(lambda h, w: h @ w * 2)

@@ -111,3 +111,33 @@ def test_a_donated_argument_holds_the_result():
     x = jax.numpy.arange(8, dtype=F32)
     y = jax.jit(partial(jaxcube.clamp, min=2, max=5), donate_argnums=0)(x)
     assert x.is_deleted() and y.tolist() == [2, 2, 2, 3, 4, 5, 5, 5]
+
+
+@pytest.mark.parametrize("dtype", ["float16", "int8"])
+def test_each_side_of_an_exported_product_may_be_open(dtype):
+    a, b = np.arange(24).reshape(2, 3, 4).astype(dtype), np.ones((2, 4, 5), dtype)
+    shapes = jax.export.symbolic_args_specs((a, b), ("2, m, _", "2, _, n"))
+    exported = jax.export.export(jax.jit(jaxcube.matmul))(*shapes)
+    np.testing.assert_array_equal(exported.call(a, b), a @ b)
+
+
+def test_a_mapped_axis_may_be_open_or_empty():
+    def codes(x, ratio):
+        p = np.eye(2, dtype=F16)
+        return jaxcube.unpack_int4(jaxcube.flat_quant(x, p, p, clip_ratio=ratio).values)
+
+    x, ratios = np.tile(F16([[7, -3], [0, 2]]), (3, 1, 1)), np.ones(3, "f")
+    shapes = jax.export.symbolic_args_specs((x, ratios), "batch, ...")
+    exported = jax.export.export(jax.jit(jax.vmap(codes)))(*shapes)
+    np.testing.assert_array_equal(exported.call(x, ratios), x)
+    assert jax.vmap(codes, (None, 0))(x[0], ratios[:0]).shape == (0, 2, 2)
+
+
+def test_a_number_that_keeps_coming_serves_outside_jit():
+    mesh, split = jax.sharding.Mesh(jax.devices(), "x"), jax.P("x")
+    x = np.arange(4, dtype="f")
+    clamp = jax.shard_map(
+        lambda x: jaxcube.clamp(x, 0.375), mesh=mesh, in_specs=split, out_specs=split
+    )
+    for _ in range(12):
+        assert clamp(x).tolist() == [0.375, 1, 2, 3]
