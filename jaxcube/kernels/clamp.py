@@ -30,7 +30,9 @@ def clamp_in_tiles(
         return ub.hold("UB", "result", result, x.dtype, 2)
 
     fill, blank = block_filler(clamp_tile, tensors, size)
-    bits = repeat(ceil_div(x.size, size), lambda i, done: fill(i * size, done), blank)
+    # XLA copies an array of odd length ten times as fast as it zeroes one.
+    start = tensors["x"] if jax.typeof(blank) == jax.typeof(tensors["x"]) else blank
+    bits = repeat(ceil_div(x.size, size), lambda i, done: fill(i * size, done), start)
     return lax.bitcast_convert_type(_zero_from(count, bits.reshape(x.shape)), x.dtype)
 
 

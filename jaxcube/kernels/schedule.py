@@ -7,6 +7,7 @@ so no input is padded or copied.
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -25,6 +26,13 @@ def repeat(count: Index, step: Callable[[Any, Any], Any], state: Any) -> Any:
         return step(jnp.int32(0), state)
     with jax.enable_x64(False):
         return lax.fori_loop(0, count, step, state)
+
+
+def with_gradient_of(plain: Callable[..., Any], fast: Callable[..., Any]) -> Callable[..., Any]:
+    """`fast`, until it is differentiated: then `plain`, which gives the same results."""
+    run = jax.custom_jvp(fast)
+    run.defjvp(partial(jax.jvp, plain))
+    return run
 
 
 def map_blocks(compute: Callable[[Any], Any], rows: Rows, block: int, devices: int = 1) -> Any:

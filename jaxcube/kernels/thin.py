@@ -6,7 +6,6 @@ large one is expanded a block at a time, which stays in the cache.
 
 from functools import partial
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.export import is_symbolic_dim
@@ -17,7 +16,14 @@ from jaxcube.core.padding import pad_to_multiple
 from jaxcube.kernels import matmul
 from jaxcube.kernels.matmul import Matmul
 from jaxcube.kernels.product import product
-from jaxcube.kernels.schedule import Index, auto_shards, block_filler, repeat, take
+from jaxcube.kernels.schedule import (
+    Index,
+    auto_shards,
+    block_filler,
+    repeat,
+    take,
+    with_gradient_of,
+)
 
 _FEW = 128  # rows or columns, and the least height of a block
 _BLOCK = 2**20  # stored elements
@@ -32,11 +38,10 @@ def suits(a: Array, b: Array, call: Matmul) -> bool:
 
 
 def sums(a: Array, b: Array, bias: Array | None, call: Matmul) -> Array:
-    """A gradient takes the plain product: the loop slices bits, which carry none."""
-    plain = partial(matmul.sums, call=call)
-    run = jax.custom_jvp(lambda a, b, bias: matmul.with_bias(_walk(a, b, call), bias))
-    run.defjvp(partial(jax.jvp, plain))
-    return run(a, b, bias)
+    def in_blocks(a: Array, b: Array, bias: Array | None) -> Array:
+        return matmul.with_bias(_walk(a, b, call), bias)
+
+    return with_gradient_of(partial(matmul.sums, call=call), in_blocks)(a, b, bias)
 
 
 def _walk(a: Array, b: Array, call: Matmul) -> Array:

@@ -14,7 +14,7 @@ from jaxcube.core.rounding import round_to, widen_by_bits
 from jaxcube.kernels import mx
 from jaxcube.kernels.flat_quant import Arithmetic, Product, fake_quantize, quantize, transform
 from jaxcube.kernels.product import casts_slowly, product
-from jaxcube.kernels.schedule import map_blocks, scan_blocks
+from jaxcube.kernels.schedule import map_blocks, scan_blocks, with_gradient_of
 
 _VECTOR = 8  # float32 elements
 
@@ -50,17 +50,30 @@ def fake_flat_quant(
     x: Array, p1: Array, p2: Array, clip_ratio: Array, how: Arithmetic | None, block: int
 ) -> Array:
     """With no arithmetic, the transform alone."""
-    # Gradients are summed over blocks in the type that the factors enter the loop with.
-    p1, p2 = p1.astype(jnp.float32), p2.astype(jnp.float32)
 
-    @jax.checkpoint  # the backward pass recomputes a block, so that only `x` is kept
-    def some_tokens(tokens: tuple[Array, Array]) -> Array:
+    def some_tokens(p1: Array, p2: Array, tokens: tuple[Array, Array]) -> Array:
         x, ratio = tokens
         y = _transform(x, p1, p2)
         y = y if how is None else jax.vmap(fake_quantize, (0, 0, None))(y, ratio, how)
         return y.astype(x.dtype)
 
-    return scan_blocks(some_tokens, (x, jnp.broadcast_to(clip_ratio, len(x))), block)
+    def for_gradients(p1: Array, p2: Array, tokens: tuple[Array, Array]) -> Array:
+        # The backward pass recomputes a block, so that only `x` is kept.
+        return scan_blocks(jax.checkpoint(partial(some_tokens, p1, p2)), tokens, block)
+
+    def with_no_copy(p1: Array, p2: Array, tokens: tuple[Array, Array]) -> Array:
+        def stored(tokens: tuple[Array, Array]) -> Array:
+            y = some_tokens(p1, p2, tokens)
+            # Before jax 0.12, the CPU would widen the whole of a bfloat16 result to fill it.
+            widens = y.dtype == jnp.bfloat16 and jax.__version_info__ < (0, 12)
+            return y.view(jnp.uint16) if widens else y
+
+        return map_blocks(stored, tokens, block, jax.device_count()).view(x.dtype)
+
+    run = with_gradient_of(for_gradients, with_no_copy) if len(x) > block else for_gradients
+    # Gradients are summed over blocks in the type that the factors enter the loop with.
+    p1, p2 = p1.astype(jnp.float32), p2.astype(jnp.float32)
+    return run(p1, p2, (x, jnp.broadcast_to(clip_ratio, len(x))))
 
 
 def _transform(x: Array, p1: Array, p2: Array | None, right: Product = product) -> Array:
