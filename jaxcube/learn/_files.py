@@ -1,7 +1,7 @@
 """What both kinds of checkpoint share: whole files or none, and layers checked on the way."""
 
+import contextlib
 import os
-import uuid
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -9,6 +9,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from jaxcube.core.files import replacing
 from jaxcube.learn import _arguments as check
 from jaxcube.learn._extra import safetensors
 from jaxcube.learn._layers import FakeQuantLinear, QuantLinear
@@ -24,27 +25,16 @@ _STORED = {*map(np.dtype, "?bhiqBHIQefdF"), np.dtype(jnp.bfloat16)}
 def write(folder: Folder, writers: Mapping[str, Callable[[Path], object]]) -> None:
     """Write files by name. They take the place of older ones only once all are on the disk."""
     Path(folder).mkdir(parents=True, exist_ok=True)
-    partials = {name: Path(folder, f".{uuid.uuid4().hex}.partial") for name in writers}
-    try:
-        for name, partial in partials.items():
-            _write_whole(partial, writers[name], Path(folder, name))
-        for name, partial in partials.items():
-            partial.replace(Path(folder, name))
-    finally:
-        for partial in partials.values():
-            partial.unlink(missing_ok=True)
-
-
-def _write_whole(partial: Path, writer: Callable[[Path], object], path: Path) -> None:
-    try:
-        partial.touch()
-        mode = partial.stat().st_mode  # as the umask gives it; safetensors makes its files private
-        writer(partial)
-        with open(partial, "rb+") as file:
-            os.fsync(file.fileno())
-        partial.chmod(mode)
-    except (OSError, safetensors.SafetensorError) as error:
-        raise OSError(f"{path} cannot be written, so nothing was replaced: {error}") from error
+    with contextlib.ExitStack() as stack:
+        for name, writer in writers.items():
+            path = Path(folder, name)
+            try:
+                writer(partial := stack.enter_context(replacing(path)))
+                with open(partial, "rb+") as file:
+                    os.fsync(file.fileno())
+            except (OSError, safetensors.SafetensorError) as error:
+                text = f"{path} cannot be written, so nothing was replaced: {error}"
+                raise OSError(text) from error
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Any], metadata: dict[str, str]) -> None:

@@ -2,9 +2,10 @@
 
 import contextlib
 import os
-import shutil
 from collections.abc import Iterator
 from pathlib import Path
+
+from jaxcube.core.files import replacing
 
 _LARGEST_FILE = 2**20
 
@@ -27,16 +28,8 @@ def write(path: str | os.PathLike[str], raw: bytes) -> None:
     if os.path.exists(path) and not os.path.isfile(path):  # a pipe or a device takes no successor
         Path(path).write_bytes(raw)
         return
-    target = Path(os.path.realpath(path))
-    partial = target.with_name(f".{os.urandom(8).hex()}.partial")
     try:
-        partial.write_bytes(raw)
-        if target.exists():
-            target.open("ab").close()  # which refuses a file that is write-protected
-            shutil.copymode(target, partial)
-        partial.replace(target)
+        with replacing(Path(os.path.realpath(path))) as partial:
+            partial.write_bytes(raw)
     except OSError as error:
         raise OSError(error.errno, error.strerror, os.fspath(path)) from None
-    finally:
-        with contextlib.suppress(OSError):
-            partial.unlink()

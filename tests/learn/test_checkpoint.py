@@ -68,6 +68,26 @@ def test_a_full_disk_keeps_the_old_checkpoint(layer, tmp_path, write):
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
 
 
+@pytest.mark.parametrize("write", [learn.save, learn.export_vllm_ascend])
+def test_a_private_checkpoint_stays_private(tmp_path, write):
+    write(tmp_path, {"old": np.zeros(2)})
+    for path in tmp_path.iterdir():
+        path.chmod(0o600)
+    write(tmp_path, {"new": np.zeros(2)})
+    assert {path.stat().st_mode & 0o777 for path in tmp_path.iterdir()} == {0o600}
+
+
+def test_an_export_whose_second_file_fails_keeps_the_first(tmp_path):
+    learn.export_vllm_ascend(tmp_path, {"old": np.zeros(2)})
+    description, weights = sorted(tmp_path.iterdir())
+    before = weights.read_bytes()
+    description.unlink()
+    description.mkdir()
+    with pytest.raises(OSError, match="json cannot be written, so nothing was replaced"):
+        learn.export_vllm_ascend(tmp_path, {"new": np.zeros(2)})
+    assert (weights.read_bytes(), sorted(tmp_path.iterdir())) == (before, [description, weights])
+
+
 def test_damaged_and_foreign_files_are_named(layer, tmp_path):
     with pytest.raises(FileNotFoundError, match="no checkpoint folder"):
         learn.load(tmp_path / "absent")
