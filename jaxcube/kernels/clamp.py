@@ -7,14 +7,39 @@ from jax import Array, lax
 
 from jaxcube.core.integers import ceil_div
 from jaxcube.kernels.buffers import Buffers
-from jaxcube.kernels.schedule import block_filler, repeat
+from jaxcube.kernels.schedule import auto_shards, block_filler, repeat
+
+_LONG, _EVEN_PART = 2**17, 1024  # elements
 
 
 def clamp(x: Array, low: Array | None, high: Array | None, count: Array | None) -> Array:
     """The whole array at once. Bounds broadcast to `x`; elements from `count` on are zero."""
-    bits, low, high = jax.tree.map(_as_integers, (x, low, high))
-    bits = _clamp_bits(bits, low, high, x.dtype)
-    return lax.bitcast_convert_type(_zero_from(count, bits), x.dtype)
+    operands = jax.tree.map(_as_integers, {"x": x, "low": low, "high": high})
+
+    def part(start: int, stop: int) -> Array:
+        def cut(a: Array) -> Array:
+            return lax.slice_in_dim(a.ravel(), start, stop) if a.ndim else a
+
+        left = None if count is None else count - jnp.minimum(count, np.uint32(start))
+        return _zero_from(left, _clamp_bits(**jax.tree.map(cut, operands), dtype=x.dtype))
+
+    if _gains_by_split(x):
+        even = x.size - x.size % _EVEN_PART
+        bits = jnp.concatenate([part(0, even), part(even, x.size)]).reshape(x.shape)
+    else:
+        bits = _zero_from(count, _clamp_bits(**operands, dtype=x.dtype))
+    return lax.bitcast_convert_type(bits, x.dtype)
+
+
+def _gains_by_split(x: Array) -> bool:
+    """Whether `x` is one long row that a CPU's cores would share unequally.
+
+    Each element is then tested for the end, and a loop that also reads a scalar is not vectorised.
+    Before jax 0.12, joining two parts costs as much.
+    """
+    if jax.__version_info__ < (0, 12) or auto_shards(x) > 1 or not isinstance(x.size, int):
+        return False
+    return x.size > _LONG and x.size % 2 == 1 and x.size in x.shape
 
 
 def clamp_in_tiles(

@@ -123,3 +123,16 @@ def test_a_number_that_keeps_coming_keeps_its_bits(low, first_in_jit):
     results = (jax.jit(many)(x) if first_in_jit else []) + many(x)
     results += many(jax.device_put(x, jax.devices()[-1]))
     assert {y.tobytes() for y in results} == {np.full(4, low, F32).tobytes()}
+
+
+@pytest.mark.parametrize("dtype", [BF16, np.int32])
+@pytest.mark.parametrize("shape", [(2**17 + 7,), (1, 2**17 + 7, 1)])
+def test_clamp_of_one_long_odd_row(dtype, shape):
+    x = codes(*shape).astype(dtype)
+    low, high = np.array(-3, dtype), np.flip(x)
+    wanted = oracle.clamp(x, low, high)
+    assert np.asarray(jaxcube.clamp(x, low, high)).tobytes() == wanted.tobytes()
+    for count in (2**17 + 3, 2**17, 5):  # in the short part, between the two, and in the long one
+        wanted.reshape(-1)[count:] = 0
+        result = jaxcube.clamp(x, low, high, count=count)
+        np.testing.assert_array_equal(result, wanted, strict=True)
