@@ -43,6 +43,14 @@ def matmul():
         }
         call = partial(jaxcube.matmul, device=device)
         yield Case("matmul", described((m, n, k), dtype), call, (a, b), others, device)
+    for m, dtype in ((1, "float32"), (1, "float16"), (16, "bfloat16")):
+        a, w = normal((m, 4096), dtype), normal((11008, 4096), dtype)
+        others = {
+            "JAX": partial(jax.jit(partial(jnp.einsum, "mk,nk->mn")), a, w),
+            "NumPy": partial(through_blas, np.array(a), np.array(w).T, a.dtype),
+        }
+        call, work = partial(jaxcube.matmul, transpose_b=True), described((m, *w.shape), dtype)
+        yield Case("matmul", f"{work}, B transposed", call, (a, w), others, "xla")
     a, b = normal((64, 128, 64), "float32"), normal((64, 64, 128), "float32")
     others = peers.in_both(lambda xp, a, b: a @ b, a, b)
     yield Case("matmul", "64 of 128x128x64 float32", jaxcube.matmul, (a, b), others, "xla")

@@ -51,9 +51,14 @@ def _walk(a: Array, b: Array, call: Matmul) -> Array:
     steps = ceil_div(len(large), max(_BLOCK // large.shape[1], _FEW))
     height = ceil_div(len(large), steps)
     if call.transpose_b if in_b else not call.transpose_a:  # its rows give separate results
-        some = partial(_product, call, a) if in_b else partial(_product, call, b=b)
-        fill, blank = block_filler(some, large, height, result_axis=int(in_b))
-        return repeat(steps, lambda i, done: fill(i * height, done), blank)
+
+        def some(rows: Array) -> Array:
+            # Transposed, so that XLA swaps the operands: it repacks the one on the right.
+            return _product(call, a, rows).T if in_b else _product(call, rows, b)
+
+        fill, blank = block_filler(some, large, height)
+        results = repeat(steps, lambda i, done: fill(i * height, done), blank)
+        return results.T if in_b else results
 
     def part(start: Index, depth: int) -> Array:
         some_a = take(a, start, depth, int(not call.transpose_a))

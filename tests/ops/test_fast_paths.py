@@ -136,3 +136,17 @@ def test_clamp_of_one_long_odd_row(dtype, shape):
         wanted.reshape(-1)[count:] = 0
         result = jaxcube.clamp(x, low, high, count=count)
         np.testing.assert_array_equal(result, wanted, strict=True)
+
+
+@pytest.mark.parametrize("flip", [False, True])
+@pytest.mark.parametrize(("m", "n"), [(1, 300), (300, 1)])
+def test_one_row_or_column_keeps_all_of_float32(m, n, flip):
+    # Products of 21 bits, which TF32 or bfloat16 would cut.
+    a, b = codes(m, 4).astype(F32) * 16385, codes(4, n).astype(F32)
+    run = jax.jit(partial(jaxcube.matmul, transpose_b=flip))
+    np.testing.assert_array_equal(run(a, stored(b, flip)), np.float64(a) @ b)
+    traced = run.trace(a, stored(b, flip))
+    highest = {
+        p: "HIGHEST" in traced.lower(lowering_platforms=[p]).as_text() for p in ("cpu", "cuda")
+    }
+    assert highest == {"cpu": False, "cuda": True}  # a CPU would be many times slower with it
