@@ -28,7 +28,7 @@ def sums(a: Array, b: Array, bias: Array | None, call: Matmul, buffers: Buffers)
     @jax.custom_jvp
     def tiled(a: Array, b: Array, bias: Array | None) -> Array:
         a, b = matmul.operands(a, b, call)
-        b = b[:, : call.k if call.transpose_b else call.n]
+        a, b = a.T if call.transpose_a else a, b[:, : call.k if call.transpose_b else call.n]
         return tiled_product(a, b, call.dtype, Blocks.of(t), buffers, bias, share, call.transpose_b)
 
     @tiled.defjvp

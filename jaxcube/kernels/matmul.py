@@ -47,20 +47,21 @@ class Columns(NamedTuple):
 
 
 def operands(a: Array, b: Array, call: Matmul) -> tuple[Array, Array]:
-    """The values that the cube sees: A as `[m, k]`, and B as it is stored, padding and all."""
+    """The values that the cube sees, as they are stored, padding and all."""
     if call.packed_b:
         b = unpack(b)
     if call.hf32_bits is not None:
         a, b = keep_mantissa(a, call.hf32_bits), keep_mantissa(b, call.hf32_bits)
-    return a.T if call.transpose_a else a, b
+    return a, b
 
 
 def sums(a: Array, b: Array, bias: Array | None, call: Matmul) -> Array:
     """The accumulators, all at once."""
     a, b = operands(a, b, call)
     # Cutting a padding nibble off B would copy it, so zeros cancel it, or its column is dropped.
-    a = pad_to(a, b.shape[call.transpose_b])
-    return with_bias(product(a, b, call.dtype, call.transpose_b)[:, : call.n], bias)
+    a = pad_to(a, b.shape[call.transpose_b], int(not call.transpose_a))
+    total = product(a, b, call.dtype, call.transpose_b, call.transpose_a)
+    return with_bias(total[:, : call.n], bias)
 
 
 def with_bias(total: Array, bias: Array | None) -> Array:

@@ -15,7 +15,7 @@ from jaxcube.core.packing import split_nibbles
 from jaxcube.core.padding import pad_to_multiple
 from jaxcube.kernels import matmul
 from jaxcube.kernels.matmul import Matmul
-from jaxcube.kernels.product import product
+from jaxcube.kernels.product import needs_no_widening, product
 from jaxcube.kernels.schedule import (
     Index,
     auto_shards,
@@ -34,7 +34,8 @@ def suits(a: Array, b: Array, call: Matmul) -> bool:
         return False
     if call.packed_b:
         return call.m <= _FEW and b.size > _BLOCK
-    return a.dtype.itemsize == 2 and min(call.m, call.n) <= _FEW and max(a.size, b.size) > _BLOCK
+    widened = a.dtype.itemsize == 2 and not needs_no_widening(a, b, call.k)
+    return widened and min(call.m, call.n) <= _FEW and max(a.size, b.size) > _BLOCK
 
 
 def sums(a: Array, b: Array, bias: Array | None, call: Matmul) -> Array:

@@ -28,7 +28,7 @@ def has_a_loop(run, *arguments):
 
 
 @pytest.mark.parametrize(("flip_a", "flip_b"), FLIPS)
-@pytest.mark.parametrize(("m", "n", "dtype"), [(3, LONG, F16), (LONG, 2, BF16)])
+@pytest.mark.parametrize(("m", "n", "dtype"), [(3, LONG, F16), (1, LONG, F16), (LONG, 2, BF16)])
 def test_a_thin_float_product(m, n, dtype, flip_a, flip_b):
     a, b = codes(m, 3 * DEEP).astype(F32), codes(3 * DEEP, n).astype(F32)
     # Were a block to count twice, or to be masked with zeros, these would turn to NaN.
@@ -38,7 +38,8 @@ def test_a_thin_float_product(m, n, dtype, flip_a, flip_b):
     operands = stored(a, flip_a).astype(dtype), stored(b, flip_b).astype(dtype)
     with np.errstate(invalid="ignore"):
         np.testing.assert_array_equal(run(*operands), a @ b)
-    assert has_a_loop(run, *operands)
+    needs_widening = dtype == F16 or jax.__version_info__ < (0, 12)
+    assert has_a_loop(run, *operands) == needs_widening
 
 
 @pytest.mark.parametrize(("flip_a", "flip_b"), FLIPS)
@@ -147,6 +148,6 @@ def test_one_row_or_column_keeps_all_of_float32(m, n, flip):
     np.testing.assert_array_equal(run(a, stored(b, flip)), np.float64(a) @ b)
     traced = run.trace(a, stored(b, flip))
     highest = {
-        p: "HIGHEST" in traced.lower(lowering_platforms=[p]).as_text() for p in ("cpu", "cuda")
+        p: "HIGHEST" in traced.lower(lowering_platforms=(p,)).as_text() for p in ("cpu", "cuda")
     }
     assert highest == {"cpu": False, "cuda": True}  # a CPU would be many times slower with it
