@@ -1,0 +1,72 @@
+"""The speed table is complete, and its peers do the work that jaxcube does."""
+
+from functools import partial
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxcube
+from benchmarks import chart, peers
+from benchmarks.__main__ import COLUMNS, measure
+from benchmarks.cases import layouts, products
+from benchmarks.inputs import integers
+from benchmarks.timing import print_row, read_rows
+
+PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
+
+
+@pytest.fixture(autouse=True)
+def ordinary_promotion():
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        yield
+
+
+def assert_same(ours, theirs):
+    for a, b in zip(jax.tree.leaves(ours), jax.tree.leaves(theirs), strict=True):
+        assert (a.shape, a.tobytes()) == (b.shape, b.tobytes())
+
+
+def test_the_flat_quant_peers_give_our_results():
+    arrays = [integers(shape, 3, "float16") for shape in ((5, 6, 12), (6, 6), (12, 12))]
+    ours, (codes, scales) = jaxcube.flat_quant(*arrays), peers.plain_flat_quant(*arrays)
+    assert_same(ours.values, codes)
+    np.testing.assert_allclose(ours.scale, scales, rtol=1e-6)
+    fp4 = jaxcube.flat_quant_mx(*arrays)
+    assert_same(fp4, peers.plain_flat_quant_mx(*arrays))
+    flat = ours._replace(values=codes.reshape(5, -1))
+    for pair, line in ((flat, peers.dequantized), (fp4, peers.dequantized_fp4)):
+        for peer in peers.in_both(line, *pair).values():
+            np.testing.assert_array_equal(jaxcube.dequantize(pair), peer())
+
+
+def test_the_product_and_layout_peers_give_our_results():
+    a, b = integers((3, 64), 8), integers((64, 48), 4)
+    packed = jaxcube.pack_int4(b)
+    assert_same(packed, layouts.packed(np, np.asarray(b), "uint8"))
+    assert_same(jaxcube.w4a8_matmul(a, packed, 1.5), products.plain_w4a8(a, packed, 48, False))
+    lines = {"NZ": (layouts.to_nz, layouts.from_nz), "ZN": (layouts.to_zn, layouts.from_zn)}
+    for name, (there, back) in lines.items():
+        assert_same(jaxcube.to_format(b, name), there(jnp, b))
+        assert_same(b, back(jnp, there(jnp, b), b.shape))
+
+
+def test_a_row_goes_from_the_clock_to_the_chart(capsys):
+    case = layouts.row("pack_int4", "toy", partial(layouts.packed, word="u1"), integers((2, 4), 4))
+    print_row(*COLUMNS, header=True)
+    print_row(*measure(case))
+    (row,) = read_rows(capsys.readouterr().out)
+    assert float(row["Ratio"]) == pytest.approx(float(row["Peer"]) / float(row["Warm"]), rel=0.02)
+    assert [label.get_text() for label in chart.draw([row]).axes[0].get_yticklabels()] == [
+        "pack_int4"
+    ]
+
+
+def test_the_manual_times_every_public_function():
+    _, table = PAGE.read_text(encoding="utf-8").split("## Every figure")
+    timed = {row["Function"].split(".")[-1] for row in read_rows(table)}
+    modules = (jaxcube, jaxcube.golden, jaxcube.learn, jaxcube.tiling)
+    public = {n for m in modules for n in m.__all__ if n.islower() and callable(getattr(m, n))}
+    assert public - timed == {"default_device"}
