@@ -14,20 +14,23 @@ _LONG, _EVEN_PART = 2**17, 1024  # elements
 
 def clamp(x: Array, low: Array | None, high: Array | None, count: Array | None) -> Array:
     """The whole array at once. Bounds broadcast to `x`; elements from `count` on are zero."""
-    operands = jax.tree.map(_as_integers, {"x": x, "low": low, "high": high})
+    operands = jax.tree.map(_as_integers, (x, low, high))
+
+    def clamped(operands: tuple[Array, Array | None, Array | None], count: Array | None) -> Array:
+        return _zero_from(count, _clamp_bits(*operands, x.dtype))
 
     def part(start: int, stop: int) -> Array:
         def cut(a: Array) -> Array:
             return lax.slice_in_dim(a.ravel(), start, stop) if a.ndim else a
 
         left = None if count is None else count - jnp.minimum(count, np.uint32(start))
-        return _zero_from(left, _clamp_bits(**jax.tree.map(cut, operands), dtype=x.dtype))
+        return clamped(jax.tree.map(cut, operands), left)
 
     if _gains_by_split(x):
         even = x.size - x.size % _EVEN_PART
         bits = jnp.concatenate([part(0, even), part(even, x.size)]).reshape(x.shape)
     else:
-        bits = _zero_from(count, _clamp_bits(**operands, dtype=x.dtype))
+        bits = clamped(operands, count)
     return lax.bitcast_convert_type(bits, x.dtype)
 
 
@@ -35,7 +38,7 @@ def _gains_by_split(x: Array) -> bool:
     """Whether `x` is one long row that a CPU's cores would share unequally.
 
     Each element is then tested for the end, and a loop that also reads a scalar is not vectorised.
-    Before jax 0.12, joining two parts costs as much.
+    Before jax 0.12, the split would make a loop with constant bounds as slow.
     """
     if jax.__version_info__ < (0, 12) or auto_shards(x) > 1 or not isinstance(x.size, int):
         return False

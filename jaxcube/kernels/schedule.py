@@ -58,7 +58,7 @@ def map_blocks(compute: Callable[[Any], Any], rows: Rows, block: int, devices: i
     def compute_lanes(slices: Rows) -> Any:
         return jax.tree.map(split, compute(jax.tree.map(merge, slices)))
 
-    step, blank = block_filler(compute_lanes, jax.tree.map(split, rows), height, 1, 1)
+    step, blank = block_filler(compute_lanes, jax.tree.map(split, rows), height, 1)
     return jax.tree.map(merge, repeat(steps, lambda i, done: step(i * height, done), blank))
 
 
@@ -89,7 +89,7 @@ def scan_blocks(compute: Callable[[Any], Array], rows: Rows, block: int) -> Arra
 
 
 def block_filler(
-    compute: Callable[[Any], Any], rows: Rows, block: int, axis: int = 0, result_axis: int = 0
+    compute: Callable[[Any], Any], rows: Rows, block: int, axis: int = 0
 ) -> tuple[Callable[[Index, Any], Any], Any]:
     """A function `fill(start, results)` that fills in one block, and all-zero results to begin."""
     count = jax.tree.leaves(rows)[0].shape[axis]
@@ -101,16 +101,14 @@ def block_filler(
 
     def fill(start: Index, results: Any) -> Any:
         def store(whole: Array, part: Array) -> Array:
-            return lax.dynamic_update_slice_in_dim(whole, part, start, result_axis)
+            return lax.dynamic_update_slice_in_dim(whole, part, start, axis)
 
         return jax.tree.map(store, results, compute_at(start))
 
     def blank(part: Array) -> Array:
         # Only the type of `part` is used, which says how it is sharded and where it varies.
-        shape = [count if i == result_axis else extent for i, extent in enumerate(part.shape)]
-        return jnp.broadcast_to(
-            jnp.zeros_like(part.max(result_axis, keepdims=True, initial=0)), shape
-        )
+        shape = [count if i == axis else extent for i, extent in enumerate(part.shape)]
+        return jnp.broadcast_to(jnp.zeros_like(part.max(axis, keepdims=True, initial=0)), shape)
 
     return fill, jax.tree.map(blank, compute_at(jnp.int32(0)))
 

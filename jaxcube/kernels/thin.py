@@ -19,7 +19,7 @@ from jaxcube.kernels.product import needs_no_widening, product
 from jaxcube.kernels.schedule import (
     Index,
     auto_shards,
-    block_filler,
+    map_blocks,
     repeat,
     take,
     with_gradient_of,
@@ -51,15 +51,11 @@ def _walk(a: Array, b: Array, call: Matmul) -> Array:
     large = b if in_b else a
     steps = ceil_div(len(large), max(_BLOCK // large.shape[1], _FEW))
     height = ceil_div(len(large), steps)
-    if call.transpose_b if in_b else not call.transpose_a:  # its rows give separate results
-
-        def some(rows: Array) -> Array:
-            # Transposed, so that XLA swaps the operands: it repacks the one on the right.
-            return _product(call, a, rows).T if in_b else _product(call, rows, b)
-
-        fill, blank = block_filler(some, large, height)
-        results = repeat(steps, lambda i, done: fill(i * height, done), blank)
-        return results.T if in_b else results
+    if in_b and call.transpose_b:  # its rows give separate columns
+        # Transposed, so that XLA swaps the operands: it repacks the one on the right.
+        return map_blocks(lambda rows: _product(call, a, rows).T, b, height).T
+    if not in_b and not call.transpose_a:  # separate rows
+        return map_blocks(lambda rows: _product(call, rows, b), a, height)
 
     def part(start: Index, depth: int) -> Array:
         some_a = take(a, start, depth, int(not call.transpose_a))

@@ -43,6 +43,15 @@ def test_a_thin_float_product(m, n, dtype, flip_a, flip_b):
 
 
 @pytest.mark.parametrize(("flip_a", "flip_b"), FLIPS)
+def test_a_thin_bfloat16_product_with_short_sums(flip_a, flip_b):
+    a, b = codes(3, 256).astype(F32), codes(256, 17 * LONG).astype(F32)
+    run = partial(jaxcube.matmul, transpose_a=flip_a, transpose_b=flip_b, out_dtype=F32)
+    operands = stored(a, flip_a).astype(BF16), stored(b, flip_b).astype(BF16)
+    np.testing.assert_array_equal(run(*operands), a @ b)
+    assert has_a_loop(run, *operands)
+
+
+@pytest.mark.parametrize(("flip_a", "flip_b"), FLIPS)
 def test_a_thin_packed_product(flip_a, flip_b):
     a, b = codes(2, 5 * DEEP) * 15, codes(5 * DEEP, LONG)
     options = {"n": LONG, "transpose_a": flip_a, "transpose_b": flip_b, "out_dtype": F32}
