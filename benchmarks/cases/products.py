@@ -43,7 +43,7 @@ def matmul():
         }
         call = partial(jaxcube.matmul, device=device)
         yield Case("matmul", described((m, n, k), dtype), call, (a, b), others, device)
-    for m, dtype in ((1, "float32"), (1, "float16"), (16, "bfloat16")):
+    for m, dtype in ((1, "float32"), (1, "float16"), (1, "bfloat16"), (16, "bfloat16")):
         a, w = normal((m, 4096), dtype), normal((11008, 4096), dtype)
         others = {
             "JAX": partial(jax.jit(partial(jnp.einsum, "mk,nk->mn")), a, w),

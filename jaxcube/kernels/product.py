@@ -46,7 +46,7 @@ def _result_shape(a: Array, b: Array, inner: Inner) -> tuple[int, int]:
 
 
 def _at_least_two(a: Array, axis: int) -> Array:
-    """XLA multiplies integers by one row or one column twenty times more slowly than by two."""
+    """XLA multiplies integers, or bfloat16 as it is, many times more slowly by one than by two."""
     return pad_to(a, 2, axis) if a.shape[axis] == 1 else a
 
 
@@ -83,7 +83,8 @@ def _float_product(a: Array, b: Array, dtype: DTypeLike, inner: Inner) -> Array:
     if dtype == jnp.float32:
         return _float32_dot(round_to(a, dtype), round_to(b, dtype), inner)
     if a.dtype == dtype and needs_no_widening(a, b, a.shape[inner[0]]):
-        return in_16_bits(a, b)
+        columns = 1 - inner[1]
+        return in_16_bits(a, _at_least_two(b, columns))[:, : b.shape[columns]]
     return lax.platform_dependent(a, b, cpu=in_float32, default=in_16_bits)
 
 

@@ -28,7 +28,10 @@ def has_a_loop(run, *arguments):
 
 
 @pytest.mark.parametrize(("flip_a", "flip_b"), FLIPS)
-@pytest.mark.parametrize(("m", "n", "dtype"), [(3, LONG, F16), (1, LONG, F16), (LONG, 2, BF16)])
+@pytest.mark.parametrize(
+    ("m", "n", "dtype"),
+    [(3, LONG, F16), (1, LONG, F16), (LONG, 2, BF16), (LONG, 1, BF16), (1, LONG, BF16)],
+)
 def test_a_thin_float_product(m, n, dtype, flip_a, flip_b):
     a, b = codes(m, 3 * DEEP).astype(F32), codes(3 * DEEP, n).astype(F32)
     # Were a block to count twice, or to be masked with zeros, these would turn to NaN.
