@@ -63,7 +63,7 @@ def trained_in_torch(x, w, steps=200):
         return u * diagonal @ v.T, u / diagonal @ v.T
 
     def layer(x):
-        (left, left_w), (right, right_w) = map(factor, free, diagonals)
+        (left, left_w), (right, right_w) = map(factor, free, diagonals, strict=True)
         z = left.T @ ((x * scale).view(-1, *sizes) @ right)
         rows = left_w.T @ ((w / scale).view(-1, *sizes) @ right_w)
         return rounded(z.flatten(1), clips[0]) @ rounded(rows.flatten(1), clips[1]).T

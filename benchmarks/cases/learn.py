@@ -98,7 +98,7 @@ def moved(parameters, t):
         eye, skew = jnp.eye(len(rotation)), (rotation - rotation.T) / 4
         return (eye + (stretch + stretch.T) / 2) @ jnp.linalg.solve(eye - skew, eye + skew)
 
-    left, right = map(move, parameters.rotation, parameters.stretch)
+    left, right = map(move, parameters.rotation, parameters.stretch, strict=True)
     return left @ t.p1, t.p2 @ right, t.channel_scale * jnp.exp(parameters.log_scale)
 
 

@@ -4,7 +4,7 @@ import math
 import re
 import unicodedata
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -13,7 +13,6 @@ from jaxcube.core.integers import integer
 Shape = str | int | Sequence[int]
 Block = tuple[int, ...] | None  # rows and columns
 Bounds = str | Sequence[float]
-_Number = TypeVar("_Number")
 _LARGEST = 2**62
 
 
@@ -79,7 +78,9 @@ def _real(value: Any) -> float:
     return int(value) if str(value).lstrip("+-").isdecimal() else float(value)
 
 
-def _each(value: Any, separator: str, convert: Callable[[Any], _Number]) -> tuple[_Number, ...]:
+def _each[Number](
+    value: Any, separator: str, convert: Callable[[Any], Number]
+) -> tuple[Number, ...]:
     if not isinstance(value, str):
         return tuple(map(convert, np.array(value, dtype=object).reshape(-1)))
     # NFKC turns the full-width commas and brackets of a Chinese keyboard into plain ones.

@@ -29,7 +29,7 @@ class Differences:
         relative[np.isinf(self.error)] = np.inf
         return relative
 
-    def select(self, mask: np.ndarray) -> "Differences":
+    def select(self, mask: np.ndarray) -> Differences:
         if mask.all():
             return self
         columns = (self.index, self.actual, self.golden, self.error)

@@ -36,7 +36,7 @@ class Tally:
         found = np.bincount(cells)
         self.counts[top:].reshape(-1)[: found.size] += found
 
-    def doubled(self, axis: int) -> "Tally":
+    def doubled(self, axis: int) -> Tally:
         """The tally of blocks twice as long on `axis`."""
         counts = np.add.reduceat(self.counts, np.arange(0, self.counts.shape[axis], 2), axis)
         return Tally(self.matrix, _doubled(self.block, axis), counts)
@@ -99,7 +99,7 @@ def _thinned(index: np.ndarray) -> np.ndarray:
 
 
 def _grid(matrix: tuple[int, ...], block: tuple[int, ...]) -> tuple[int, ...]:
-    return tuple(map(ceil_div, matrix, block))
+    return tuple(map(ceil_div, matrix, block, strict=True))
 
 
 def _doubled(block: tuple[int, ...], axis: int) -> tuple[int, ...]:

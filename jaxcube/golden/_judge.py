@@ -64,5 +64,11 @@ def _mismatches(subject: Subject, index: np.ndarray) -> tuple[Mismatch, ...]:
     sides = (source.take(index) for source in (subject.actual, subject.golden))
     actual, golden = ((wide(side) if is_float(side.dtype) else side).tolist() for side in sides)
     return tuple(
-        map(Mismatch, map(subject.golden.layout.coordinate, index.tolist()), actual, golden)
+        map(
+            Mismatch,
+            map(subject.golden.layout.coordinate, index.tolist()),
+            actual,
+            golden,
+            strict=True,
+        )
     )

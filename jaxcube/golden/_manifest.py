@@ -124,7 +124,7 @@ def flaws(folder: Path, files: Sequence[File]) -> Iterator[Iterator[str | None]]
 
     with checksums() as start:
         checks = [size_flaw(folder / f.path, f.layout) or start(folder / f.path) for f in files]
-        yield map(flaw, files, checks)
+        yield map(flaw, files, checks, strict=True)
 
 
 def size_flaw(path: Path, layout: Layout, header: int = 0) -> str | None:

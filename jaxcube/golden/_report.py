@@ -25,7 +25,7 @@ class Mismatch:
 
 @dataclasses.dataclass(frozen=True)
 class Fault:
-    """A likely cause of a failure. docs/golden.md lists each `kind`."""
+    """A likely cause of a failure. docs/compare.md lists each `kind`."""
 
     kind: str
     text: str

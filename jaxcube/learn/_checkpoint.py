@@ -70,5 +70,5 @@ def _paddings(path: Path, metadata: dict[str, str]) -> dict[str, int]:
         raise ValueError(f"{path} has format version {version}; this jaxcube reads {VERSION}")
     try:
         return dict(json.loads(metadata["layers"]).items())
-    except (AttributeError, KeyError, ValueError):
+    except AttributeError, KeyError, ValueError:
         raise ValueError(f"{path} is damaged: its list of layers cannot be read") from None

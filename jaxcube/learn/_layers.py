@@ -37,12 +37,12 @@ class QuantLinear:
     def __call__(self, x: ArrayLike) -> Array:
         return _integer_forward(self, check.floats("x", x))
 
-    def replace(self, **changes: Any) -> "QuantLinear":
+    def replace(self, **changes: Any) -> QuantLinear:
         return dataclasses.replace(self, **changes)
 
     def twin(
         self, dtype: DTypeLike = jnp.float32, *, activation_bits: int | None = 4
-    ) -> "FakeQuantLinear":
+    ) -> FakeQuantLinear:
         """A `FakeQuantLinear` with this layer's codes, for activations of `dtype`.
 
         With more than four bits, activations are no longer clipped: it would cost more than the
@@ -80,7 +80,7 @@ class FakeQuantLinear:
         x = check.floats("x", x)
         return _float_forward(self._checked(x.dtype), x)
 
-    def replace(self, **changes: Any) -> "FakeQuantLinear":
+    def replace(self, **changes: Any) -> FakeQuantLinear:
         return dataclasses.replace(self, **changes)
 
     def pack(self, dtype: DTypeLike) -> QuantLinear:
@@ -90,7 +90,7 @@ class FakeQuantLinear:
         dtype = check.float_dtype(dtype)
         return _pack(self._checked(dtype), dtype)
 
-    def _checked(self, dtype: np.dtype) -> "FakeQuantLinear":
+    def _checked(self, dtype: np.dtype) -> FakeQuantLinear:
         # Above 1 is allowed: the twin of a row that never reaches the top code needs it.
         if (
             not is_traced(self.weight_clip)

@@ -31,7 +31,7 @@ class Parameters(NamedTuple):
     log_clip: Array | None
 
     @classmethod
-    def zeros(cls, start: Transform, *, orthogonal: bool = False) -> "Parameters":
+    def zeros(cls, start: Transform, *, orthogonal: bool = False) -> Parameters:
         """With `orthogonal`, the factors only rotate, and keep their condition numbers."""
         return _zeros(single(start), bool(orthogonal))
 

@@ -37,7 +37,7 @@ class _Lengths(NamedTuple):
     log_sum: Any = np.float32(0)
     number: Any = np.float32(0)
 
-    def add(self, lengths: Array) -> "_Lengths":
+    def add(self, lengths: Array) -> _Lengths:
         logs = jnp.log(jnp.where(lengths > 0, lengths, 1))
         return _Lengths(self.log_sum + logs.sum(), self.number + jnp.sign(lengths).sum())
 
@@ -71,7 +71,7 @@ class Statistics:
     opening: Any = None  # the tokens and errors so far, while they are few
 
     @classmethod
-    def empty(cls, width: int, *, sample_size: int = 2048) -> "Statistics":
+    def empty(cls, width: int, *, sample_size: int = 2048) -> Statistics:
         """Of no tokens yet. The first batch sets the dtype."""
         width = integer("width", width, 1, WIDEST)
         size = integer("sample_size", sample_size, 1, _LARGEST_SAMPLE)
@@ -81,7 +81,7 @@ class Statistics:
         return cls(np.int32(0), gram, kept, priority)
 
     @classmethod
-    def of(cls, x: Any, *, sample_size: int = 2048) -> "Statistics":
+    def of(cls, x: Any, *, sample_size: int = 2048) -> Statistics:
         """Of one array `[..., in]`, or an iterable of them."""
         width, stream = batches(x)
         return functools.reduce(cls.add, stream, cls.empty(width, sample_size=sample_size))
@@ -90,7 +90,7 @@ class Statistics:
     def width(self) -> int:
         return len(self.gram)
 
-    def add(self, x: ArrayLike, *, error: ArrayLike | None = None) -> "Statistics":
+    def add(self, x: ArrayLike, *, error: ArrayLike | None = None) -> Statistics:
         """These statistics with the batch `x`, `[..., in]`.
 
         `error`, `[..., out]`, is the wanted output less `x @ w.T`: the damage done by the layers
@@ -144,7 +144,7 @@ class Statistics:
             raise ValueError(f"error must have the {len(x)} tokens of x, got {len(error)}")
         return x, error
 
-    def _cleared(self, x: np.ndarray, error: np.ndarray | None) -> "Statistics":
+    def _cleared(self, x: np.ndarray, error: np.ndarray | None) -> Statistics:
         cross = None if error is None else np.zeros((error.shape[1], self.width), np.float32)
         return dataclasses.replace(
             self.empty(self.width, sample_size=len(self.kept)),

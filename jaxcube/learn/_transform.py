@@ -43,7 +43,7 @@ class Transform:
     padding: int = dataclasses.field(default=0, metadata={"static": True})
 
     @classmethod
-    def hadamard(cls, width: int, *, seed: int = 0) -> "Transform":
+    def hadamard(cls, width: int, *, seed: int = 0) -> Transform:
         """A rotation that knows nothing of the data."""
         (m, n), seed = padded_sizes(width), integer("seed", seed, 0, 2**63)
         p1, p2 = hadamard(m, seed=seed).T, hadamard(n, seed=seed + 1)
@@ -59,7 +59,7 @@ class Transform:
         """The channels of the input."""
         return self.size - self.padding
 
-    def replace(self, **changes: Any) -> "Transform":
+    def replace(self, **changes: Any) -> Transform:
         return dataclasses.replace(self, **changes)
 
     def __call__(
@@ -72,7 +72,7 @@ class Transform:
         """Packed int4 codes `[..., size/2]` and scales `[...]`."""
         return _quantize(checked(self), floats("x", x), resolve(device))
 
-    def for_weights(self, dtype: DTypeLike = jnp.float32) -> "Transform":
+    def for_weights(self, dtype: DTypeLike = jnp.float32) -> Transform:
         """The transform of a weight's rows that cancels this one on activations of `dtype`.
 
         `t(x) @ t.for_weights(x.dtype)(w).T` is `x @ w.T`, for float32 `w`. The factors are rounded

@@ -93,7 +93,7 @@ def _obstacle(name: str, layers: Mapping[str, QuantLinear]) -> str | None:
 
 
 def _same(a: Transform, b: Transform) -> bool:
-    return all(map(np.array_equal, jax.tree.leaves(a), jax.tree.leaves(b)))
+    return all(map(np.array_equal, jax.tree.leaves(a), jax.tree.leaves(b), strict=True))
 
 
 def _quantized_names(path: Path) -> list[str]:

@@ -1,9 +1,7 @@
 """The enums of Ascend C's `matmul_tiling` namespace, with its names and numbers."""
 
 from enum import IntEnum
-from typing import Any, TypeVar
-
-_Enum = TypeVar("_Enum", bound=IntEnum)
+from typing import Any
 
 
 class DataType(IntEnum):
@@ -109,7 +107,7 @@ class SocVersion(IntEnum):
     ASCEND910_95 = 4
 
 
-def member(enum: type[_Enum], value: Any) -> _Enum:
+def member[Enum: IntEnum](enum: type[Enum], value: Any) -> Enum:
     """A member, its name or its number. A member of another enum means swapped arguments."""
     for name, each in enum.__members__.items():
         if value is each or (type(value) in (str, int) and value in (name, each.value)):

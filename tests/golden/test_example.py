@@ -11,7 +11,7 @@ from jaxcube import golden
 
 ROOT = Path(__file__).parents[2]
 SOURCE = (ROOT / "examples/flat_quant_kernel.cpp").read_text()
-PAGE = (ROOT / "docs/golden.md").read_text(encoding="utf-8")
+PAGE = (ROOT / "docs/compare.md").read_text(encoding="utf-8")
 COMPILER = shutil.which("c++")
 RIGHT, WRONG = re.search(r"```diff\n-(.*)\n\+(.*)\n```", PAGE).groups()
 # The kind of fault, with the right code and the wrong code.

@@ -19,7 +19,9 @@ def walk(t):
     """Run the kernel's loops for float16 inputs and a float32 result, and count the bytes."""
     moved = Counter()
     shares = (t.single_core_m, t.single_core_n, t.single_core_k)
-    for m, n, k in itertools.product(*map(pieces, (0, 0, 0), (t.m, t.n, t.ka), shares)):
+    for m, n, k in itertools.product(
+        *map(pieces, (0, 0, 0), (t.m, t.n, t.ka), shares, strict=True)
+    ):
         tiles = itertools.product(
             pieces(m.start, m.stop, t.step_m * t.base_m),
             pieces(n.start, n.stop, t.step_n * t.base_n),
