@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 
 from jaxcube import tiling
+from jaxcube.core.arguments import flag
 from jaxcube.core.dtypes import parse_dtype
 from jaxcube.devices import _limits
 from jaxcube.devices._base import Device
@@ -52,10 +53,10 @@ class Ascend(Device):
         """
         if np.shape(shape) != (3,) or np.asarray(shape).dtype.kind not in "iu" or min(shape) < 0:
             raise ValueError(f"shape must be three sizes (K, M, N), got {shape!r}")
-        k, m, n = map(int, shape)
+        (k, m, n), mx = map(int, shape), flag("mx", mx)
         shapes = ((k, m, n), (m, m), (n, n))
         x, p1, p2 = (jax.ShapeDtypeStruct(s, parse_dtype(dtype)) for s in shapes)
-        if not buffers:
+        if not flag("buffers", buffers):
             _limits.check_flat_quant(self.platform, x, p1, p2, mx)
             return self._host(x, mx).plan({})
         with budget(self.platform) as held:

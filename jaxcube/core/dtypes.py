@@ -7,6 +7,10 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+INT4, INT8, UINT8, INT32 = map(np.dtype, (ml_dtypes.int4, np.int8, np.uint8, np.int32))
+FLOATS = tuple(map(np.dtype, (np.float16, ml_dtypes.bfloat16, np.float32)))  # that the ops take
+SECTOR = 32  # bytes of one row of a fractal, and the unit of every transfer on the chip
+
 _NICKNAMES: dict[Any, tuple[str, ...]] = {
     np.float16: ("fp16", "f16", "half"),
     ml_dtypes.bfloat16: ("bf16",),
@@ -68,3 +72,8 @@ _BITS = {
 def bit_width(dtype: np.dtype) -> int:
     """Bits that one element takes on the chip, where 4-bit types are packed two to a byte."""
     return _BITS[dtype]
+
+
+def c0(dtype: np.dtype) -> int:
+    """Elements in one sector, which Ascend's documents call C0."""
+    return 8 * SECTOR // bit_width(dtype)

@@ -3,6 +3,8 @@
 import operator
 from typing import Any
 
+import numpy as np
+
 INT32_MAX = 2**31 - 1
 FRACTAL = 16  # rows of the cube's smallest block
 
@@ -15,6 +17,11 @@ def ceil_div(a: Ints, b: Ints) -> Ints:
 
 def round_up(a: Ints, multiple: Ints) -> Ints:
     return ceil_div(a, multiple) * multiple
+
+
+def even_piece(total: Ints, most: Ints) -> Ints:
+    """The size of the fewest equal pieces of `total` that are each at most `most`, or 1."""
+    return ceil_div(total, ceil_div(total, np.maximum(most, 1) if np.ndim(most) else max(most, 1)))
 
 
 def integer(name: str, value: Any, low: int = 1, high: int = INT32_MAX) -> int:

@@ -3,6 +3,8 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
+from jaxcube.core.host import to_numpy
+
 SCALE_MANTISSA = 10
 OFFSET_RANGE = (-256, 255)
 
@@ -20,7 +22,7 @@ def pack_scale(scale: ArrayLike, offset: ArrayLike = 0) -> np.ndarray:
     '0x7fa03dccc000'
     """
     with np.errstate(over="ignore"):
-        scale, offset = np.asarray(scale, np.float32), np.asarray(offset, np.float32)
+        scale, offset = (to_numpy(each).astype(np.float32, copy=False) for each in (scale, offset))
     bits, size = scale.view(np.uint32), abs(scale)
     # Two quick reductions clear nearly every input, zeros aside.
     if not _TINY <= size.min(initial=1) <= size.max(initial=1) < np.inf:
@@ -36,7 +38,7 @@ def pack_scale(scale: ArrayLike, offset: ArrayLike = 0) -> np.ndarray:
 
 def unpack_scale(words: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
     """The float32 scales and the int32 offsets that the chip reads from `words`."""
-    words = np.asarray(words)
+    words = to_numpy(words, "words")
     if words.dtype.kind not in "iu" or words.dtype.itemsize != 8:  # JAX may have cut them
         raise TypeError(f"words must be 64-bit integers, got {words.dtype}")
     bits = words.astype(np.int64, copy=False)

@@ -11,10 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxcube.core.arguments import either
 from jaxcube.core.arrays import as_array, is_traced
 from jaxcube.core.integers import integer
 
-FLOATS = tuple(map(np.dtype, (jnp.float16, jnp.bfloat16, jnp.float32)))
 PACKED = tuple(map(np.dtype, (jnp.uint8, jnp.int8, jnp.int32, jnp.uint32)))
 _USES_TO_KEEP = 10
 _MAX_AXES = 64  # as in NumPy
@@ -45,7 +45,7 @@ def with_dtype(name: str, array: Array, accepted: tuple[np.dtype, ...]) -> Array
     if array.dtype == jnp.float64:
         array = array.astype(jnp.float32)
     if array.dtype not in accepted:
-        raise TypeError(f"{name} must be {one_of(accepted)}, got {array.dtype}")
+        raise TypeError(f"{name} must be {either(accepted)}, got {array.dtype}")
     return array
 
 
@@ -53,7 +53,7 @@ def as_packed(name: str, value: Any) -> Any:
     """Checked ahead of `jit`, which would pass int64 off as int32 words."""
     array = as_array(name, value)
     if array.dtype not in PACKED:
-        raise TypeError(f"{name} must be packed int4 in {one_of(PACKED)}, got {array.dtype}")
+        raise TypeError(f"{name} must be packed int4 in {either(PACKED)}, got {array.dtype}")
     return array
 
 
@@ -68,8 +68,3 @@ def check_result(shape: tuple[Any, ...]) -> None:
     """Refuse a shape that no machine could hold. XLA multiplies the extents of empty arrays too."""
     if math.prod(max(extent, 1) for extent in shape if isinstance(extent, int)) >= 2**40:
         raise ValueError(f"a result must have fewer than 2**40 elements, got shape {shape}")
-
-
-def one_of(choices: Any) -> str:
-    *others, last = map(str, choices)
-    return f"{', '.join(others)} or {last}" if others else last

@@ -10,11 +10,13 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxcube.core.arrays import as_array, is_traced
+from jaxcube.core.arguments import either
+from jaxcube.core.arrays import as_array, entry_point, is_traced
+from jaxcube.core.dtypes import FLOATS
 from jaxcube.core.integers import integer
 from jaxcube.devices import Device, resolve
 from jaxcube.kernels.clamp import before
-from jaxcube.ops._arguments import FLOATS, one_of, resident
+from jaxcube.ops._arguments import resident
 from jaxcube.ops._sharding import explicit_mesh, over_leading
 
 _INTEGERS = [np.dtype(f"{kind}{size}") for size in (1, 2, 4, 8) for kind in "iu"]
@@ -49,7 +51,7 @@ def clamp(
     """
     array = as_array("x", x) if hasattr(x, "dtype") else jnp.asarray(x)
     if (dtype := array.dtype) not in _DTYPES:
-        raise TypeError(f"x must be {one_of(_DTYPES)}, got {dtype}")
+        raise TypeError(f"x must be {either(_DTYPES)}, got {dtype}")
     if dtype.itemsize == 8 and not jax.enable_x64.value:
         raise TypeError(
             f"x is {dtype}, which JAX would cut to 32 bits: cast it, or use jax.enable_x64()"
@@ -73,8 +75,12 @@ def _checked_count(count: Any, size: int) -> Any:
 def _bound(name: str, bound: Any, dtype: np.dtype) -> Any:
     if isinstance(bound, (int, float, np.number)):
         return resident(_cast_number(name, bound, dtype))
-    if bound is None or (hasattr(bound, "dtype") and bound.dtype == dtype):
-        return bound
+    if bound is None:
+        return None
+    if typed := hasattr(bound, "dtype"):
+        bound = as_array(name, bound)
+        if bound.dtype == dtype:
+            return bound
     if is_traced(bound) and getattr(bound, "shape", None) == ():
         if dtype.kind not in "iu":
             return bound.astype(dtype)
@@ -82,7 +88,7 @@ def _bound(name: str, bound: Any, dtype: np.dtype) -> Any:
             own, wanted = jnp.iinfo(bound.dtype), jnp.iinfo(dtype)
             return jnp.clip(bound, max(own.min, wanted.min), min(own.max, wanted.max)).astype(dtype)
     array = as_array(name, bound)
-    if is_traced(array) or (array.ndim and array is bound):
+    if is_traced(array) or (array.ndim and typed):
         raise TypeError(f"{name} must be a number or have x's dtype, {dtype}; got {array.dtype}")
     return _cast(name, np.asarray(array), dtype)
 
@@ -110,7 +116,7 @@ def _cast(name: str, bound: np.ndarray, dtype: np.dtype) -> np.ndarray:
     return cast
 
 
-@partial(jax.jit, static_argnums=4)
+@entry_point(static=4)
 def _clamp(
     x: Array, low: Array | None, high: Array | None, count: Array | None, device: Device
 ) -> Array:

@@ -12,10 +12,11 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxcube.core.arrays import as_array, is_traced
+from jaxcube.core.arrays import as_array, entry_point, is_traced
+from jaxcube.core.dtypes import FLOATS
 from jaxcube.core.integers import integer
 from jaxcube.devices import Device, resolve
-from jaxcube.ops._arguments import FLOATS, resident, with_dtype
+from jaxcube.ops._arguments import resident, with_dtype
 from jaxcube.ops._groups import tokens_to_process
 from jaxcube.ops._quantized import Quantized
 from jaxcube.ops._sharding import split_like
@@ -69,7 +70,7 @@ def flat_quant(
     return _flat_quant(x, p1, p2, _checked_ratio(clip_ratio), count, device)
 
 
-@partial(jax.jit, static_argnums=5)
+@entry_point(static=5)
 def _flat_quant(
     x: Array, p1: Array, p2: Array, clip_ratio: Array, count: Array | None, device: Device
 ) -> Quantized:
@@ -119,7 +120,7 @@ def flat_quant_mx(
     return _flat_quant_mx(x, p1, right, float(dst_type_max), resolve(device))
 
 
-@partial(jax.jit, static_argnums=(3, 4))
+@entry_point(static=(3, 4))
 def _flat_quant_mx(
     x: Array, p1: Array, p2: Array | None, dst_type_max: float, device: Device
 ) -> Quantized:
@@ -161,7 +162,7 @@ def fake_flat_quant(
     return _fake_flat_quant(x, p1, p2, _checked_ratio(clip_ratio), bits, resolve(device))
 
 
-@partial(jax.jit, static_argnums=(4, 5))
+@entry_point(static=(4, 5))
 def _fake_flat_quant(
     x: Array, p1: Array, p2: Array, clip_ratio: Array, bits: int | None, device: Device
 ) -> Array:

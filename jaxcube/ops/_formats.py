@@ -2,21 +2,20 @@
 
 import math
 from collections.abc import Sequence
-from functools import partial
 from typing import Any, Literal
 
-import jax
 from jax import Array
 from jax.typing import ArrayLike
 
 from jaxcube.core import packing
-from jaxcube.core.arrays import as_array
-from jaxcube.core.dtypes import bit_width
+from jaxcube.core.arguments import flag, one_of
+from jaxcube.core.arrays import as_array, entry_point
+from jaxcube.core.dtypes import INT4, bit_width, c0
 from jaxcube.core.formats import ORDERS, Fractals
 from jaxcube.core.integers import FRACTAL, ceil_div, round_up
 from jaxcube.core.padding import pad_to_multiple
 from jaxcube.devices import Device, resolve
-from jaxcube.ops._arguments import PACKED, as_shape, check_result, one_of, with_dtype
+from jaxcube.ops._arguments import PACKED, as_shape, check_result, with_dtype
 from jaxcube.ops._sharding import gathered, over_leading
 
 Role = Literal["input", "result"] | None
@@ -51,22 +50,24 @@ def to_format(
         device: a device or its name.
     """
     resolve(device)
-    return _to_format(_elements("a", a), _name("format", format, _FORMATS), role, packed)
+    return _to_format(
+        _elements("a", a), one_of("format", format, _FORMATS), role, flag("packed", packed)
+    )
 
 
-@partial(jax.jit, static_argnums=(1, 2, 3))
+@entry_point(static=(1, 2, 3))
 def _to_format(a: Array, name: str, role: Role, packed: bool) -> Array:
     if a.ndim < 2 or (name == "VECTOR" and a.shape[-2] != 1):
         rows = 1 if name == "VECTOR" else "rows"
         raise ValueError(f"a must be [..., {rows}, columns] for {name}, got shape {a.shape}")
-    c0 = _c0(a, name, role, packed)
+    width = _fractal_width(a, name, role, packed)
 
     def lay_out(a: Array) -> Array:
         a = packing.unpack(a) if packed else a
         if name in ORDERS:
-            a = Fractals(name, c0).cut(a)
+            a = Fractals(name, width).cut(a)
         elif name == "ND_ALIGN":
-            a = pad_to_multiple(a, c0)
+            a = pad_to_multiple(a, width)
         elif name == "VECTOR":
             a = a[..., 0, :]
         return packing.pack(a) if packed else a
@@ -88,22 +89,22 @@ def from_format(
     `shape` is that of the result, or its last two axes. With `packed`, it counts int4 values.
     """
     resolve(device)
-    shape = as_shape(shape)
-    return _from_format(_elements("z", z), _name("format", format, _FORMATS), shape, role, packed)
+    shape, packed = as_shape(shape), flag("packed", packed)
+    return _from_format(_elements("z", z), one_of("format", format, _FORMATS), shape, role, packed)
 
 
-@partial(jax.jit, static_argnums=(1, 2, 3, 4))
+@entry_point(static=(1, 2, 3, 4))
 def _from_format(z: Array, name: str, shape: tuple[int, ...], role: Role, packed: bool) -> Array:
     if len(shape) < 2 or (name == "VECTOR" and shape[-2] != 1):
         raise ValueError(f"shape must be that of a matrix (one row for VECTOR), got {shape}")
     check_result(shape)
     *lead, rows, columns = shape
-    c0 = _c0(z, name, role, packed)
+    width = _fractal_width(z, name, role, packed)
     if name in ORDERS:
-        stored = Fractals(name, c0).shape(rows, columns)
+        stored = Fractals(name, width).shape(rows, columns)
     else:
-        width = round_up(columns, c0) if name == "ND_ALIGN" else columns
-        stored = (width,) if name == "VECTOR" else (rows, width)
+        length = round_up(columns, width) if name == "ND_ALIGN" else columns
+        stored = (length,) if name == "VECTOR" else (rows, length)
     if packed:
         z, stored = packing.to_bytes(z), (*stored[:-1], ceil_div(stored[-1], 2))
     if not lead and z.shape[-len(stored) :] == stored:
@@ -120,7 +121,7 @@ def _from_format(z: Array, name: str, shape: tuple[int, ...], role: Role, packed
         z = z.reshape(*own, *stored)
         z = packing.unpack(z) if packed else z
         if name in ORDERS:
-            a = Fractals(name, c0).join(z, rows, columns)
+            a = Fractals(name, width).join(z, rows, columns)
         else:
             a = z[..., :columns].reshape(*own, rows, columns)
         return packing.pack(a) if packed else a
@@ -133,10 +134,10 @@ def to_batch_layout(a: ArrayLike, layout: str) -> Array:
 
     `layout` is BSNGD, SBNGD, BNGS1S2 (as it is) or NORMAL (`[B*N*G, S, D]`).
     """
-    return _to_batch_layout(_elements("a", a), _name("layout", layout, _LAYOUTS))
+    return _to_batch_layout(_elements("a", a), one_of("layout", layout, _LAYOUTS))
 
 
-@partial(jax.jit, static_argnums=1)
+@entry_point(static=1)
 def _to_batch_layout(a: Array, name: str) -> Array:
     _check_rank(a, name, 5)
     if name == "NORMAL":
@@ -146,10 +147,10 @@ def _to_batch_layout(a: Array, name: str) -> Array:
 
 def from_batch_layout(a: ArrayLike, layout: str) -> Array:
     """The inverse of `to_batch_layout`. NORMAL gives `[batch, 1, 1, S, D]`."""
-    return _from_batch_layout(_elements("a", a), _name("layout", layout, _LAYOUTS))
+    return _from_batch_layout(_elements("a", a), one_of("layout", layout, _LAYOUTS))
 
 
-@partial(jax.jit, static_argnums=1)
+@entry_point(static=1)
 def _from_batch_layout(a: Array, name: str) -> Array:
     _check_rank(a, name, 3 if name == "NORMAL" else 5)
     if name == "NORMAL":
@@ -169,21 +170,14 @@ def _elements(name: str, a: ArrayLike) -> Any:
     return array
 
 
-def _name(argument: str, value: Any, choices: tuple[str, ...]) -> str:
-    name = str(getattr(value, "name", value)).upper()
-    if name not in choices:
-        raise ValueError(f"{argument} must be {one_of(choices)}, got {value!r}")
-    return name
-
-
-def _c0(a: Array, name: str, role: Role, packed: bool) -> int:
+def _fractal_width(a: Array, name: str, role: Role, packed: bool) -> int:
     if role not in (None, "input", "result"):
         raise ValueError(f"role must be 'input' or 'result', got {role!r}")
-    bits = 4 if packed and with_dtype("packed data", a, PACKED).ndim else bit_width(a.dtype)
-    if (name, bits) != ("NZ", 32):
-        return 256 // bits
+    dtype = INT4 if packed and with_dtype("packed data", a, PACKED).ndim else a.dtype
+    if (name, bit_width(dtype)) != ("NZ", 32):
+        return c0(dtype)
     if role is None:
         raise ValueError(
             f"NZ of {a.dtype} needs role='input' (16 x 8 fractals) or role='result' (16 x 16)"
         )
-    return FRACTAL if role == "result" else 256 // bits
+    return FRACTAL if role == "result" else c0(dtype)

@@ -1,7 +1,6 @@
 """The cube's product of two plain matrices."""
 
 import dataclasses
-from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -9,16 +8,16 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxcube.core.arrays import as_array
-from jaxcube.core.dtypes import parse_dtype
+from jaxcube.core.arguments import either, flag
+from jaxcube.core.arrays import as_array, entry_point
+from jaxcube.core.dtypes import FLOATS, INT4, INT8, INT32, UINT8, parse_dtype
 from jaxcube.devices import Device, resolve
 from jaxcube.kernels.matmul import Columns, Matmul
-from jaxcube.ops._arguments import FLOATS, one_of, with_dtype
-from jaxcube.ops._operands import as_real, column_factors, matrix_extents, per_column
+from jaxcube.ops._arguments import with_dtype
+from jaxcube.ops._operands import as_bias, as_real, column_factors, matrix_extents, per_column
 from jaxcube.ops._products import batched, over_products, stacked
 from jaxcube.tiling import CubeTiling, check
 
-_INT4, _INT8, _UINT8, _INT32 = map(np.dtype, (jnp.int4, jnp.int8, jnp.uint8, jnp.int32))
 _HF32_BITS = 11  # as on the 910B; the model of another chip puts in its own
 
 
@@ -38,12 +37,13 @@ def matmul(
 ) -> Array:
     """`(a @ b + bias) * scale`, summed in float32 or int32. Float products are differentiable.
 
-    Integer sums are exact while they fit int32, which int8 data always does up to K = 131071.
+    Integer sums are exact. A K at which they could pass int32 is refused: 131072 or more for int8.
 
     Args:
         a: `[..., M, K]` in float32, float16, bfloat16, int8 or `jnp.int4`. Batch axes broadcast.
         b: `[..., K, N]`, in the dtype of `a`.
-        bias: `[N]`; integers for an integer product, floats for a float one.
+        bias: `[N]`; integers for an integer product, floats for a float one. Python numbers
+            suit both. An integer bias starts the int32 sum, so it has to leave room for that sum.
         scale: one float32 number, or one per column.
         offset: likewise, for 8-bit results, which are
             `clip(rint(clip(sum * scale, -256, 255)) + offset)`.
@@ -58,13 +58,22 @@ def matmul(
     """
     if not isinstance(tiling, CubeTiling | None):
         raise TypeError(f"tiling must be a CubeTiling, got {type(tiling).__name__}")
-    bias, scale, offset = as_real("bias", bias), as_real("scale", scale), as_real("offset", offset)
+    a, b = as_array("a", a), as_array("b", b)
+    bias = as_bias(bias, whole=a.dtype in (INT8, INT4))
+    scale, offset = as_real("scale", scale), as_real("offset", offset)
     out = None if out_dtype is None else parse_dtype(out_dtype, "out_dtype")
-    options = (bool(transpose_a), bool(transpose_b), out, bool(hf32), tiling, resolve(device))
-    return _matmul(as_array("a", a), as_array("b", b), bias, scale, offset, *options)
+    options = (
+        flag("transpose_a", transpose_a),
+        flag("transpose_b", transpose_b),
+        out,
+        flag("hf32", hf32),
+        tiling,
+        resolve(device),
+    )
+    return _matmul(a, b, bias, scale, offset, *options)
 
 
-@partial(jax.jit, static_argnums=range(5, 11))
+@entry_point(static=range(5, 11))
 def _matmul(
     a: Array,
     b: Array,
@@ -78,7 +87,7 @@ def _matmul(
     tiling: CubeTiling | None,
     device: Device,
 ) -> Array:
-    a, b = (with_dtype(k, v, (*FLOATS, _INT8, _INT4)) for k, v in {"a": a, "b": b}.items())
+    a, b = (with_dtype(k, v, (*FLOATS, INT8, INT4)) for k, v in {"a": a, "b": b}.items())
     if a.dtype != b.dtype:
         raise TypeError(f"a and b must have one dtype, got {a.dtype} and {b.dtype}")
     if hf32 and a.dtype != jnp.float32:
@@ -100,7 +109,7 @@ def _matmul(
     call = dataclasses.replace(call, hf32_bits=_HF32_BITS if hf32 else None, tiling=tiling)
     if tiling is not None:
         _check_coverage(tiling, call)
-    if a.dtype == _INT4:
+    if a.dtype == INT4:
         a, b = a.astype(jnp.int8), b.astype(jnp.int8)
     open_rows = jax.export.is_symbolic_dim(m) and b.ndim == 2
     return over_products(stacked if open_rows else batched, device, a, b, columns, call)
@@ -110,14 +119,14 @@ def _result_dtype(inputs: np.dtype, asked: np.dtype | None, scaled: bool, offset
     """The first of the accepted types is the default."""
     accepted: tuple[np.dtype, ...]
     if offset:
-        accepted, case = (_INT8, _UINT8), "an offset"
+        accepted, case = (INT8, UINT8), "an offset"
     elif inputs in FLOATS:
-        accepted, case = tuple(dict.fromkeys((inputs, *FLOATS, _INT8, _UINT8))), f"{inputs} inputs"
+        accepted, case = tuple(dict.fromkeys((inputs, *FLOATS, INT8, UINT8))), f"{inputs} inputs"
     else:
-        accepted = (_INT32,) * (not scaled) + (*FLOATS, _INT8, _UINT8)
+        accepted = (INT32,) * (not scaled) + (*FLOATS, INT8, UINT8)
         case = "a scale" if scaled else f"{inputs} inputs"
     if asked is not None and asked not in accepted:
-        raise TypeError(f"out_dtype must be {one_of(accepted)} with {case}, got {asked}")
+        raise TypeError(f"out_dtype must be {either(accepted)} with {case}, got {asked}")
     return accepted[0] if asked is None else asked
 
 

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxcube.core.arrays import as_array
+from jaxcube.core.arrays import as_array, is_traced
 from jaxcube.ops._arguments import resident
 
 
@@ -14,6 +14,24 @@ def matrix_extents(name: str, a: Array, transposed: bool) -> tuple[int, int]:
     if a.ndim < 2:
         raise ValueError(f"{name} must be a matrix or a batch of them, got shape {a.shape}")
     return (a.shape[-1], a.shape[-2]) if transposed else (a.shape[-2], a.shape[-1])
+
+
+def as_bias(value: Any, whole: bool) -> Any:
+    """A bias as an array. Python numbers become integers if it has to be `whole`, or else floats.
+
+    So 1 and 1.0 mean the same, while an array keeps the meaning of its dtype.
+    """
+    if is_traced(value):
+        bias = as_real("bias", value)
+        return bias.astype(jnp.float32) if bias.weak_type and not whole else bias
+    if value is None or hasattr(value, "dtype"):
+        return as_real("bias", value)
+    numbers = as_array("bias", value)
+    if not whole and numbers.dtype.kind in "iu":
+        value = numbers.astype(np.float32)
+    elif whole and numbers.dtype.kind == "f" and (abs(numbers) <= 2**31).all():
+        value = numbers if (numbers % 1).any() else numbers.astype(np.int64)
+    return as_real("bias", value)
 
 
 def as_real(name: str, value: Any) -> Any:

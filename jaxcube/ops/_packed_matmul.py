@@ -1,27 +1,24 @@
 """The cube's products with packed int4 weights: W4A8 and W4A4."""
 
 import math
-from functools import partial
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxcube.core import packing
-from jaxcube.core.arrays import as_array
-from jaxcube.core.dtypes import parse_dtype
+from jaxcube.core.arguments import either, flag
+from jaxcube.core.arrays import as_array, entry_point
+from jaxcube.core.dtypes import FLOATS, INT4, INT8, parse_dtype
 from jaxcube.core.integers import ceil_div, integer
 from jaxcube.devices import Device, resolve
 from jaxcube.kernels.matmul import Columns, Matmul
-from jaxcube.ops._arguments import FLOATS, as_packed, one_of, with_dtype
-from jaxcube.ops._operands import as_real, column_factors, matrix_extents, per_column
+from jaxcube.ops._arguments import as_packed, with_dtype
+from jaxcube.ops._operands import as_bias, as_real, column_factors, matrix_extents, per_column
 from jaxcube.ops._products import over_products, stacked
 from jaxcube.ops._quantized import Quantized, as_quantized, token_scales
 from jaxcube.ops._sharding import gathered
-
-_INT4, _INT8 = np.dtype(jnp.int4), np.dtype(jnp.int8)
 
 
 def w4a8_matmul(
@@ -37,6 +34,8 @@ def w4a8_matmul(
 ) -> Array:
     """`(a @ b) * scale` for int8 `a` and packed int4 `b`, summed exactly in int32.
 
+    K must be below 2**21, since a longer sum could pass int32.
+
     Args:
         a: int8 `[..., M, K]`.
         packed_b: `[K, ceil(N/2)]` bytes, or words; each stored row is padded on its own.
@@ -48,11 +47,16 @@ def w4a8_matmul(
         device: a device or its name.
     """
     arrays = as_array("a", a), as_packed("packed_b", packed_b), as_real("scale", scale)
-    options = (bool(transpose_a), bool(transpose_b), _float_dtype(out_dtype), resolve(device))
+    options = (
+        flag("transpose_a", transpose_a),
+        flag("transpose_b", transpose_b),
+        _float_dtype(out_dtype),
+        resolve(device),
+    )
     return _w4a8_matmul(*arrays, None if n is None else integer("n", n, 0), *options)
 
 
-@partial(jax.jit, static_argnums=range(3, 8))
+@entry_point(static=range(3, 8))
 def _w4a8_matmul(
     a: Array,
     b: Array,
@@ -63,7 +67,7 @@ def _w4a8_matmul(
     out_dtype: np.dtype,
     device: Device,
 ) -> Array:
-    m, k = matrix_extents("a", with_dtype("a", a, (_INT8,)), transpose_a)
+    m, k = matrix_extents("a", with_dtype("a", a, (INT8,)), transpose_a)
     per_word = 2 * b.dtype.itemsize
     if n is None:
         if b.ndim != 2:
@@ -78,7 +82,7 @@ def _w4a8_matmul(
         )
     b = gathered(b, -1) if b.ndim == 1 or length % per_word else b
     b = packing.to_bytes(b.reshape(expected))[:, : ceil_div(length, 2)]
-    call = Matmul(m, n, k, _INT8, out_dtype, transpose_a, transpose_b, packed_b=True)
+    call = Matmul(m, n, k, INT8, out_dtype, transpose_a, transpose_b, packed_b=True)
     columns = Columns(scale=column_factors("scale", scale, n))
     return over_products(stacked, device, a, b, columns, call)
 
@@ -98,18 +102,19 @@ def quant_matmul(
     Args:
         x: tokens as `flat_quant` returns them: values `[..., in/2]` or `[..., M, N/2]`.
         w: likewise, with one scale for each of its `out` rows.
-        bias: `[out]`. Floats are added last; integers are added to the sum, ahead of the scales.
+        bias: `[out]`. Floats and Python numbers are added last. An array of integers is added to
+            the sum, ahead of the scales.
         out_dtype: float32, float16 or bfloat16.
         device: a device or its name.
 
     Returns:
         `[..., out]`. An M of 1 stays as an axis, since it reads as a batch of flat tokens too.
     """
-    operands = as_quantized("x", x), as_quantized("w", w), as_real("bias", bias)
+    operands = as_quantized("x", x), as_quantized("w", w), as_bias(bias, whole=False)
     return _quant_matmul(*operands, _float_dtype(out_dtype), resolve(device))
 
 
-@partial(jax.jit, static_argnums=(3, 4))
+@entry_point(static=(3, 4))
 def _quant_matmul(
     x: Quantized, w: Quantized, bias: Array | None, out_dtype: np.dtype, device: Device
 ) -> Array:
@@ -130,7 +135,7 @@ def _quant_matmul(
     else:
         columns = columns._replace(scaled_bias=column_factors("bias", bias, n))
     a, row_scale = jnp.atleast_2d(packing.unpack(x_bytes), x_scale[..., None])
-    call = Matmul(a.shape[-2], n, k, _INT4, out_dtype, transpose_b=True, packed_b=True)
+    call = Matmul(a.shape[-2], n, k, INT4, out_dtype, transpose_b=True, packed_b=True)
     y = over_products(stacked, device, a, w_bytes, columns._replace(row_scale=row_scale), call)
     return y if x_scale.ndim else y[0]
 
@@ -147,5 +152,5 @@ def _int4_rows(name: str, quantized: Quantized) -> tuple[Array, Array]:
 
 def _float_dtype(out_dtype: DTypeLike) -> np.dtype:
     if (dtype := parse_dtype(out_dtype, "out_dtype")) not in FLOATS:
-        raise TypeError(f"out_dtype must be {one_of(FLOATS)}, got {dtype}")
+        raise TypeError(f"out_dtype must be {either(FLOATS)}, got {dtype}")
     return dtype

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import jax
@@ -11,12 +10,13 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from jaxcube.core.arrays import is_traced
+from jaxcube.core.arguments import either
+from jaxcube.core.arrays import entry_point, is_traced
 from jaxcube.core.dtypes import parse_dtype
 from jaxcube.core.integers import integer
 from jaxcube.devices import Device, resolve
 from jaxcube.kernels.philox import Stream
-from jaxcube.ops._arguments import as_shape, check_result, one_of, resident
+from jaxcube.ops._arguments import as_shape, check_result, resident
 from jaxcube.ops._sharding import over_leading
 
 _DTYPES = tuple(map(np.dtype, ("uint32", "int32", "float32")))
@@ -42,6 +42,8 @@ def philox(
         key: two uint32 words, lowest first, or one integer below 2**64.
         counter: four words or one integer below 2**128; it carries through all, and wraps. Both may
             be traced. Traced words are read as unsigned, and a traced scalar fills the lowest.
+            Without x64, `jit` cuts a 64-bit argument to its low half before this function sees
+            it, so pass a traced key or counter as uint32 words.
         shape: of the result, with fewer than 2**31 words in all.
         stride: the distance in the stream, in words, between rows of `shape`. The result is dense.
         rounds: 10, or 7, which is the default of Ascend C.
@@ -56,7 +58,7 @@ def philox(
     return _philox(key, counter, as_shape(shape), stride, rounds, dtype, resolve(device))
 
 
-@partial(jax.jit, static_argnums=(2, 3, 4, 5, 6))
+@entry_point(static=(2, 3, 4, 5, 6))
 def _philox(
     key: Array,
     counter: Array,
@@ -69,7 +71,7 @@ def _philox(
     if rounds not in (7, 10):
         raise ValueError(f"rounds must be 7 or 10, got {rounds!r}")
     if (dtype := parse_dtype(dtype)) not in _DTYPES:
-        raise TypeError(f"dtype must be {one_of(_DTYPES)}, got {dtype}")
+        raise TypeError(f"dtype must be {either(_DTYPES)}, got {dtype}")
     size, columns = math.prod(shape), shape[-1] if shape else 1
     if size > _MAX_WORDS:
         raise ValueError(f"shape {shape} has {size} words, and one call makes at most {_MAX_WORDS}")

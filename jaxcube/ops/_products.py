@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxcube.core.dtypes import INT4, INT8, bit_width
 from jaxcube.core.integers import INT32_MAX
 from jaxcube.devices import Device
 from jaxcube.kernels.matmul import Columns, Matmul, with_bias, write_out
@@ -90,4 +91,11 @@ def _check_sizes(a: Array, b: Array, call: Matmul) -> None:
         raise ValueError(f"the batch axes of a {a.shape} and b {b.shape} must broadcast") from None
     if any(isinstance(size, int) and size > INT32_MAX for size in call.shape):
         raise ValueError(f"M, N and K must each be below 2**31, got {call.shape}")
+    if call.dtype in (INT4, INT8) and isinstance(call.k, int):
+        bits = bit_width(call.dtype) + (4 if call.packed_b else bit_width(call.dtype))
+        if call.k > (most := INT32_MAX >> (bits - 2)):  # the largest product is 2**(bits - 2)
+            raise ValueError(
+                f"K is {call.k}, and a sum of more than {most} such products can wrap around in "
+                "int32: multiply parts of K, and add the results in a wider type"
+            )
     check_result((*batch, call.m, call.n))

@@ -1,6 +1,5 @@
 """Packed codes with their scales, and the ways in and out of that form."""
 
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -10,12 +9,13 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxcube.core import packing
-from jaxcube.core.arrays import as_array, is_traced
+from jaxcube.core.arguments import either
+from jaxcube.core.arrays import as_array, entry_point, is_traced
 from jaxcube.core.dtypes import parse_dtype
 from jaxcube.core.integers import ceil_div, integer
 from jaxcube.devices import Device, resolve
 from jaxcube.kernels import mx
-from jaxcube.ops._arguments import PACKED, as_packed, one_of
+from jaxcube.ops._arguments import PACKED, as_packed
 from jaxcube.ops._sharding import gathered, over_leading
 
 
@@ -46,7 +46,7 @@ def dequantize(quantized: Quantized, *, device: Device | str | None = None) -> A
     return _dequantize(*as_quantized("quantized", quantized))
 
 
-@jax.jit
+@entry_point()
 def _dequantize(values: Array, scale: Array) -> Array:
     values = packing.to_bytes(_to_last("values", values, -1))
     if scale.dtype == jnp.float8_e8m0fnu:
@@ -113,12 +113,12 @@ def _any_outside(codes: Array) -> Array:
     return (codes.min(initial=0) < -8) | (codes.max(initial=0) > 7)
 
 
-@partial(jax.jit, static_argnums=(1, 2))
+@entry_point(static=(1, 2))
 def _pack_int4(codes: Array, axis: int, word: np.dtype) -> tuple[Array, Array]:
     if not jnp.issubdtype(codes.dtype, jnp.integer):
         raise TypeError(f"a must hold integers, got {codes.dtype}")
     if word not in PACKED:
-        raise TypeError(f"dtype must be {one_of(PACKED)}, got {word}")
+        raise TypeError(f"dtype must be {either(PACKED)}, got {word}")
     if codes.dtype in (jnp.int4, jnp.uint4):
         codes = codes.astype(jnp.int8)
     rows = gathered(_to_last("a", codes, axis), -1, unless_multiple_of=2 * word.itemsize)
@@ -150,7 +150,7 @@ def unpack_int4(
     return _unpack_int4(as_packed("packed", packed), axis, size)
 
 
-@partial(jax.jit, static_argnums=(1, 2))
+@entry_point(static=(1, 2))
 def _unpack_int4(packed: Array, axis: int, size: int | None) -> Array:
     codes = packing.unpack(_to_last("packed", packed, axis))
     if size is not None:

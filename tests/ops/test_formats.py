@@ -72,7 +72,7 @@ def test_batch_layouts(layout, index):
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda a: to_format(a, "ZX"), "format must be ND.*'ZX'"),
+        (lambda a: to_format(a, "ZX"), "format must be one of ND.*'ZX'"),
         (lambda a: to_format(a, "VECTOR"), r"\[\.\.\., 1, columns\]"),
         (lambda a: to_format(a.astype(float), "NZ"), "4 to 32 bits, got float64"),
         (lambda a: to_format(a, "NZ", packed=True), "must be uint8.*float16"),
