@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxcube.core.arrays import as_array, is_traced
 from jaxcube.core.dtypes import parse_dtype
+from jaxcube.core.integers import integer
 from jaxcube.devices import default_device
 
 _FLOATS = frozenset(map(np.dtype, (jnp.float16, jnp.bfloat16, jnp.float32)))
@@ -75,13 +76,11 @@ def weight_shape(name: str, shape: tuple[int, ...], width: int) -> None:
 
 def ties(value: Any, width: int) -> np.ndarray:
     """For each channel, the number of the output that it comes from."""
-    sources = np.asarray(value)
+    sources = np.asarray(array("ties", value))
     if sources.shape != (width,) or sources.dtype.kind not in "iu":
         raise ValueError(f"ties must be {width} integers, got {sources.dtype} {sources.shape}")
-    if sources.min() < 0 or sources.max() >= width:
-        raise ValueError(
-            f"ties must be from 0 to {width - 1}, got {sources.min()} to {sources.max()}"
-        )
+    for source in sources.min(), sources.max():
+        integer("ties", source, 0)
     return sources.astype(np.int32)
 
 

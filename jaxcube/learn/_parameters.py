@@ -47,7 +47,7 @@ def tie(values: Array, ties: ArrayLike | None) -> Array:
     """Each value replaced by the mean of those it is tied to. Padding is tied to nothing."""
     if ties is None:
         return values
-    groups = jnp.asarray(ties)
+    _, groups = jnp.unique(jnp.asarray(ties), return_inverse=True, size=len(values))
     own = values[: len(groups)]
     sums, sizes = (jnp.zeros_like(values).at[groups].add(v) for v in (own, jnp.ones_like(own)))
     return values.at[: len(groups)].set(sums[groups] / sizes[groups])

@@ -34,3 +34,35 @@ def test_what_would_change_the_function_is_refused(layer, linear, skewed):
         learn.fold(linear.w, layer)
     with pytest.raises(TypeError, match="layers must be"):
         learn.fold(layer, np.ones(48))
+
+
+@pytest.mark.parametrize("first", [0, 30, 72])
+def test_into_some_rows_of_a_fused_linear(linear, sqnr, first):
+    fused = np.float32(np.random.default_rng(0).normal(size=(120, 48)))
+    rows = np.arange(first, first + 48)
+    reader = learn.calibrate(linear.x @ fused[rows].T, linear.w, ties=rows)
+    scale = np.ones(120, np.float32)
+    scale[rows] = reader.transform.channel_scale
+    assert len(np.unique(scale)) == 49
+    weight, _ = learn.fold(fused, reader, ties=rows)
+    np.testing.assert_allclose(weight, fused * scale[:, None], rtol=1e-6)
+    with pytest.raises(ValueError, match=rf"ties name output {first + 47}.*\(40, 48\)"):
+        learn.fold(fused[:40], reader, ties=rows)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+def test_into_a_norm_that_adds_one_to_its_gain(layer, linear, sqnr, dtype):
+    gain, shift = np.random.default_rng(0).normal(size=(2, 48)).astype(np.float32) / 4
+    gain = gain.astype(dtype)
+    (new_gain, new_shift), folded = learn.fold((gain, shift), layer, gain_offset=1)
+    y = folded(linear.x * (1 + np.asarray(new_gain)) + np.asarray(new_shift))
+    assert sqnr(y, layer(linear.x * (1 + np.float32(gain)) + shift)) > 100
+    np.testing.assert_array_equal(learn.fold(gain, layer, gain_offset=1)[0], new_gain)
+    for not_a_gain in linear.w.T, {"gain": gain}, layer:
+        with pytest.raises(ValueError, match="must be a gain or"):
+            learn.fold(not_a_gain, layer, gain_offset=1)
+
+
+def test_a_gain_that_would_overflow_float16_is_refused(layer):
+    with pytest.raises(ValueError, match="in float16, must be finite"):
+        learn.fold(np.full(48, 6e4, np.float16), layer)
