@@ -2,10 +2,10 @@
 
 import os
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
+from jaxcube.core.files import replacing
 from jaxcube.golden._report import Report
 
 
@@ -42,16 +42,5 @@ def plot(report: Report, path: str | os.PathLike[str]) -> None:
             xlim=(0, tally.matrix[1]), ylim=(tally.matrix[0], 0), xlabel="column", ylabel="row"
         )
         figure.colorbar(image, label=f"mismatches in each {height}x{width} block")
-    _save(figure, Path(path))
-
-
-def _save(figure: Any, path: Path) -> None:
-    """The whole picture, or the earlier file as it was."""
-    draft = path.with_name(f".partial-{path.name}")
-    try:
-        figure.savefig(draft, format=path.suffix[1:] or "png")
-        draft.replace(path)
-    except OSError as error:
-        raise OSError(error.errno, f"cannot write {path}: {error.strerror}") from error
-    finally:
-        draft.unlink(missing_ok=True)
+    with replacing(path) as draft, draft.open("wb") as file:
+        figure.savefig(file, format=Path(path).suffix[1:] or "png")

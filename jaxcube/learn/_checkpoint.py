@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 
+from jaxcube.core.files import making_folders, replacing
 from jaxcube.learn import _files as files
 from jaxcube.learn._layers import QuantLinear
 from jaxcube.learn._transform import Transform
@@ -36,7 +37,9 @@ def save(folder: files.Folder, layers: Mapping[str, Any]) -> None:
         files.add_parts(tensors, name, parts)
     paddings = {name: layer.transform.padding for name, layer in quantized.items()}
     metadata = {"jaxcube_version": VERSION, "layers": json.dumps(paddings)}
-    files.write(folder, {FILE: lambda path: files.write_tensors(path, tensors, metadata)})
+    path = Path(folder, FILE)
+    with files.naming_failure(path), making_folders([path.parent]), replacing(path) as draft:
+        files.write_tensors(draft, tensors, metadata)
 
 
 def load(folder: files.Folder) -> dict[str, Any]:

@@ -2,14 +2,13 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
-from jaxcube.core.files import replacing
 from jaxcube.learn import _arguments as check
 from jaxcube.learn._extra import safetensors
 from jaxcube.learn._layers import FakeQuantLinear, QuantLinear
@@ -22,24 +21,23 @@ Folder = str | os.PathLike[str]
 _STORED = {*map(np.dtype, "?bhiqBHIQefdF"), np.dtype(jnp.bfloat16)}
 
 
-def write(folder: Folder, writers: Mapping[str, Callable[[Path], object]]) -> None:
-    """Write files by name. They take the place of older ones only once all are on the disk."""
-    Path(folder).mkdir(parents=True, exist_ok=True)
-    with contextlib.ExitStack() as stack:
-        for name, writer in writers.items():
-            path = Path(folder, name)
-            try:
-                writer(partial := stack.enter_context(replacing(path)))
-                with open(partial, "rb+") as file:
-                    os.fsync(file.fileno())
-            except (OSError, safetensors.SafetensorError) as error:
-                text = f"{path} cannot be written, so nothing was replaced: {error}"
-                raise OSError(text) from error
-
-
 def write_tensors(path: Path, tensors: Mapping[str, Any], metadata: dict[str, str]) -> None:
     arrays = {name: np.asarray(tensor, order="C") for name, tensor in tensors.items()}
-    safetensors.numpy.save_file(arrays, path, metadata)
+    path.touch()
+    mode = path.stat().st_mode
+    try:
+        safetensors.numpy.save_file(arrays, path, metadata)
+    except safetensors.SafetensorError as error:
+        raise OSError(str(error)) from None
+    path.chmod(mode)  # safetensors swaps in a private file of its own
+
+
+@contextlib.contextmanager
+def naming_failure(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise type(error)(f"{path} cannot be written, so nothing was replaced: {error}") from error
 
 
 def read_tensors(path: Path) -> tuple[dict[str, np.ndarray], dict[str, str]]:

@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxcube.core.files import publish, recover, staged, staging
 from jaxcube.learn import _files as files
 from jaxcube.learn._factors import LARGEST_FACTOR, factorize
 from jaxcube.learn._layers import QuantLinear
@@ -49,15 +50,18 @@ def export_vllm_ascend(folder: files.Folder, layers: Mapping[str, Any]) -> None:
         files.add_parts(tensors, name, parts)
     schemes = {name: "FLOAT" if name in floats else SCHEME for name in sorted(tensors)}
     text = json.dumps({"version": "1.0.0", "model_quant_type": SCHEME} | schemes, indent=2)
-    writers = {
-        WEIGHTS: lambda path: files.write_tensors(path, tensors, {"format": "pt"}),
-        DESCRIPTION: lambda path: path.write_text(text, encoding="utf-8"),
-    }
-    files.write(folder, writers)
+    folder = Path(folder)
+    with staging(folder):
+        with files.naming_failure(folder / WEIGHTS):
+            files.write_tensors(staged(folder, WEIGHTS), tensors, {"format": "pt"})
+        with files.naming_failure(folder / DESCRIPTION):
+            staged(folder, DESCRIPTION).write_text(text, encoding="utf-8")
+            publish(folder, [WEIGHTS], [], index=DESCRIPTION)
 
 
 def import_vllm_ascend(folder: files.Folder) -> dict[str, Any]:
     """A `QuantLinear` for each linear of that scheme, and every other tensor as a NumPy array."""
+    recover(Path(folder))
     names = _quantized_names(Path(folder, DESCRIPTION))
     tensors: dict[str, Any] = {}
     for path in sorted(Path(folder).glob("quant_model_weight*.safetensors")):

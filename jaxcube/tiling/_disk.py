@@ -25,11 +25,5 @@ def reading(path: str | os.PathLike[str]) -> Iterator[bytes]:
 
 def write(path: str | os.PathLike[str], raw: bytes) -> None:
     """Replace a file in one step, so that a failure leaves the old one as it was."""
-    if os.path.exists(path) and not os.path.isfile(path):  # a pipe or a device takes no successor
-        Path(path).write_bytes(raw)
-        return
-    try:
-        with replacing(Path(os.path.realpath(path))) as partial:
-            partial.write_bytes(raw)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, os.fspath(path)) from None
+    with replacing(path) as draft:
+        draft.write_bytes(raw)
