@@ -38,6 +38,8 @@ def build_report(record: CubeTiling, options: dict[str, Any]) -> dict[str, Any]:
         use, estimate = tiling.buffer_use(record, **options), tiling.estimate(record, **options)
     except ValueError:  # a field is out of range, as the violations say
         return report | {"buffers": None, "estimate": None}
+    if str(options.get("template")).strip().upper() == "NORM":
+        report["notes"].append("the bytes from GM to L1 are rough under Norm, and exact under MDL")
     buffers = {name: sizes._asdict() for name, sizes in use.items()}
     return report | {"buffers": buffers, "estimate": dataclasses.asdict(estimate)}
 

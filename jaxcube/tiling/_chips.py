@@ -53,6 +53,8 @@ CHIPS = {
     "Ascend910PremiumA": _chip("910", 32, 32, 1220, 32),
     "Ascend310P1": _chip("310P", 10, 10, 1060, 16),
     "Ascend310P3": _chip("310P", 8, 8, 1060, 16),
+    "Ascend310P5": _chip("310P", 8, 8, 800, 16),
+    "Ascend310P7": _chip("310P", 8, 8, 550, 16),
     "Ascend310B1": _chip("310B", 1, 1, 1224, 4),
     "Ascend310B2": _chip("310B", 1, 1, 1224, 4),
     "Ascend310B3": _chip("310B", 1, 1, 1224, 4),
@@ -87,10 +89,9 @@ def _spelling(name: str) -> str:
 
 
 _SPELLINGS = {_spelling(name): name for name in CHIPS} | {"91095": "Ascend950"}
-# How the names of each family start. The first that matches counts.
-_PREFIXES = {"91095": "950", "91093": "910B"} | {
-    family.lower(): family for family in ("950", "910B", "910", "310P", "310B")
-}
+# The values of Short_SoC_version. "910" is no prefix of a family: the 910_55 is another chip.
+_SHORT_NAMES = {_spelling(family): family for family in TYPICAL_CHIP}
+_SHORT_NAMES |= {"91093": "910B", "91095": "950"}
 
 
 def find_chip(name: str) -> str | None:
@@ -105,7 +106,15 @@ def chips_starting_with(name: str) -> list[str]:
 
 def family_of(name: str) -> str | None:
     """The family of a chip's name, or of a short name, in which plain "910B" is the family."""
-    if chip := find_chip(name):
-        return CHIPS[chip]["family"]
+    chip = find_chip(name)
+    return CHIPS[chip]["family"] if chip else _SHORT_NAMES.get(_spelling(name))
+
+
+def likely_family(name: str) -> str:
+    """The family of a hand-made chip: that of the name which its own extends, or else the 910B."""
     spelling = _spelling(name)
-    return next((family for text, family in _PREFIXES.items() if spelling.startswith(text)), None)
+    starts = (start for start in (*_SPELLINGS, *_SHORT_NAMES) if start != "910")
+    family = family_of(next(filter(spelling.startswith, starts), name))
+    if family is None and spelling.startswith("910"):
+        raise ValueError(f"{name!r} is of no family that jaxcube models; give `family` to pick one")
+    return family or "910B"

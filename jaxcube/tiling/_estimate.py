@@ -29,6 +29,8 @@ class Estimate:
     partly overlap, and the chip's "ddr"; `bottleneck` is the greatest. `bytes_moved` has the whole
     chip's "ddr", "gm_to_l1", "l1_to_l0a", "l1_to_l0b" and "l0c_to_gm". `utilization` is the useful
     part of what all the chip's cubes could do in the time. `losses` say where the time goes.
+
+    The bytes that the cores move are exact under the MDL template. Under Norm, "gm_to_l1" is rough.
     """
 
     time_us: float

@@ -28,7 +28,10 @@ def platform_fields(raw: bytes) -> dict[str, Any]:
     short_name = text("version", "Short_SoC_version", required=not find_chip(name))
     family = family_of(short_name or name)
     if family is None:
-        raise ValueError(f"Short_SoC_version {short_name!r} is not in {', '.join(TYPICAL_CHIP)}")
+        raise ValueError(
+            f"Short_SoC_version {short_name!r} is not a family that jaxcube models: "
+            "910, 910B, 910_93, 310P, 310B or 950"
+        )
     split = text("SoCInfo", "core_type_list").replace(" ", "") == "CubeCore,VectorCore"
     cubes, vectors = ("cube_core_cnt", "vector_core_cnt") if split else ("ai_core_cnt",) * 2
     fields = {

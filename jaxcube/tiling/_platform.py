@@ -15,8 +15,8 @@ from jaxcube.tiling._chips import (
     HF32_MANTISSA_BITS,
     TYPICAL_CHIP,
     chips_starting_with,
-    family_of,
     find_chip,
+    likely_family,
 )
 from jaxcube.tiling._disk import reading
 from jaxcube.tiling._ini import platform_fields
@@ -64,7 +64,7 @@ class PlatformInfo:
         name = getattr(self.soc_version, "name", self.soc_version)  # a SocVersion is welcome
         if not isinstance(name, str) or not name.strip() or not name.isprintable():
             raise TypeError(f"soc_version must be a name such as 'Ascend910B2', got {name!r}")
-        family = str(self.family or family_of(name) or "910B")
+        family = str(self.family or likely_family(name))
         if family not in TYPICAL_CHIP:
             raise ValueError(f"family must be one of {', '.join(TYPICAL_CHIP)}; got {family!r}")
         chip = CHIPS[find_chip(name) or TYPICAL_CHIP[family]]

@@ -43,6 +43,11 @@ class Operand:
         return FRACTAL if self.k_is_inner else max(FRACTAL, self.c0)
 
     @property
+    def offset_multiple(self) -> int:
+        """What the kernel rounds a block's offset in an L1 tile up to, along the free axis."""
+        return FRACTAL if self.name == "A" and self.k_is_inner else max(FRACTAL, self.c0)
+
+    @property
     def k_multiple(self) -> int:
         """What baseK must be a multiple of."""
         return self.c0 if self.k_is_inner else max(FRACTAL, self.c0)

@@ -5,6 +5,8 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
+
 from jaxcube.core.errors import BufferOverflowError, UnsupportedError
 from jaxcube.core.integers import FRACTAL, Ints, ceil_div
 from jaxcube.tiling._buffers import buffers, column_bytes, l1_block_bytes
@@ -158,11 +160,40 @@ def _result(t: CubeTiling, problem: Problem) -> Iterator[Violation]:
         yield from _multiple("A5", "N", t.n, problem.out_c0, why)
 
 
-def k_tiles_nest(t: Any) -> Ints:
-    """Whether the number of A's L1 tiles along K divides that of B's, or the reverse."""
-    k_blocks = ceil_div(t.single_core_k, t.base_k)
-    a, b = ceil_div(k_blocks, t.step_ka), ceil_div(k_blocks, t.step_kb)
+def _blocks_are_found(side: Side) -> Ints:
+    """Rule A6. The kernel reads the wrong data for a block that does not start where it looks."""
+    is_aligned = side.base % side.operand.offset_multiple == 0
+    return is_aligned | (side.step == 1) | (side.share <= side.base)
+
+
+def _nest(a: Ints, b: Ints) -> Ints:
     return (a % b == 0) | (b % a == 0)
+
+
+def _k_tiles_nest(t: Any, k: Ints) -> Ints:
+    """Rule D3, for a share of length `k`. One loop over K reloads the tiles of both operands."""
+    k_blocks = ceil_div(k, t.base_k)
+    a, b = ceil_div(k_blocks, t.step_ka), ceil_div(k_blocks, t.step_kb)
+    return (a == 1) | (b == 1) | (_nest(a, b) & _nest(t.step_ka, t.step_kb))
+
+
+def _last_share_of_k(t: Any, problem: Problem) -> Ints:
+    """The kernel counts its tiles again for a share that the end of K cuts short."""
+    return (problem.extents(t)[2] - 1) % t.single_core_k + 1
+
+
+def keeps_tile_rules(t: Any, problem: Problem) -> Ints:
+    """Rules A6 and D3 for the search's candidates, whose fields are arrays.
+
+    D3 is applied under either template, so that a plan suits both.
+    """
+    legal = _k_tiles_nest(t, t.single_core_k)
+    if np.any((last := _last_share_of_k(t, problem)) != t.single_core_k):
+        legal &= _k_tiles_nest(t, last)
+    for side in sides(t, problem):
+        if side.operand.offset_multiple > FRACTAL:
+            legal &= _blocks_are_found(side)
+    return legal
 
 
 def _l1_tiles(t: CubeTiling, problem: Problem) -> Iterator[Violation]:
@@ -170,6 +201,9 @@ def _l1_tiles(t: CubeTiling, problem: Problem) -> Iterator[Violation]:
     whole_tiles = problem.template == "MDL"
     for side in sides(t, problem):
         depth, step, step_k = (side.named(part)[0] for part in ("depth", "step", "step_k"))
+        if side.base % FRACTAL == 0 and not _blocks_are_found(side):
+            why = f"for {side.operand.dtype} when {step} is {side.step}"
+            yield from _multiple("A6", *side.named("base"), side.operand.offset_multiple, why)
         if side.depth not in (side.tile, 2 * side.tile):
             yield Violation(
                 "D1",
@@ -182,13 +216,16 @@ def _l1_tiles(t: CubeTiling, problem: Problem) -> Iterator[Violation]:
                 f"{step} is {side.step}, but must be 1 while {step_k} {side.step_k} "
                 f"spans fewer than all {k_blocks} blocks of K",
             )
-    if whole_tiles and not k_tiles_nest(t):
-        yield Violation(
-            "D3",
-            f"stepKa {t.step_ka} and stepKb {t.step_kb} cut the {k_blocks} blocks of K into "
-            f"{ceil_div(k_blocks, t.step_ka)} and {ceil_div(k_blocks, t.step_kb)} tiles, "
-            "but one count must divide the other",
-        )
+    for k in (t.single_core_k, _last_share_of_k(t, problem)):
+        if whole_tiles and not _k_tiles_nest(t, k):
+            a, b = (ceil_div(k, step * t.base_k) for step in (t.step_ka, t.step_kb))
+            culprit = "step" if _nest(a, b) else "count"
+            yield Violation(
+                "D3",
+                f"stepKa {t.step_ka} and stepKb {t.step_kb} cut a share of {k} along K into {a} "
+                f"and {b} tiles, but one {culprit} must divide the other",
+            )
+            break
 
 
 def core_grid(t: Any, extents: Sequence[int]) -> tuple[Ints, ...]:

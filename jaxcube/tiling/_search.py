@@ -15,7 +15,7 @@ from jaxcube.tiling._grids import core_grids
 from jaxcube.tiling._l1_tiles import FEW_RECIPES, MANY_RECIPES, Recipes, l1_tiles
 from jaxcube.tiling._problem import Problem
 from jaxcube.tiling._request import Request
-from jaxcube.tiling._rules import k_tiles_nest
+from jaxcube.tiling._rules import keeps_tile_rules
 from jaxcube.tiling._score import score
 from jaxcube.tiling._table import SHARES, Table, cross, distinct, length, select
 
@@ -59,7 +59,7 @@ def _ranked(table: Table, request: Request, recipes: Recipes) -> Table | None:
 def _is_legal(t: Any, problem: Problem) -> np.ndarray:
     """Tries only the rules that a candidate does not keep by its making."""
     use = buffers(t, problem)
-    legal = k_tiles_nest(t)
+    legal = keeps_tile_rules(t, problem)
     for needed, available in use.values():
         legal &= needed <= available
     if problem.per_column_scale and not problem.b.in_l1:  # leave room for a whole tile's scales

@@ -65,6 +65,7 @@ def test_an_illegal_tiling_exits_with_1(tmp_path, change, rule):
 
 def test_notes_say_what_the_kernel_must_do(tmp_path):
     assert "intrinsicsCheck" in tile(16, 128256, 64).stdout
+    assert "rough under Norm" in tile(64, 64, 64, "--template", "norm").stdout
     assert "zero the result first" in tile(16, 16, 16384, "--split-k").stdout
     assert "note" not in tile(64, 64, 64, "--cores", 1, "-o", tmp_path / "t").stdout
     assert "if not float16 on Ascend910B2" in tile("--check", tmp_path / "t").stdout

@@ -11,6 +11,9 @@ import pytest
 
 from jaxcube import tiling
 
+# Version 0.1.0 wrote these files. Never write them afresh.
+RELEASED = Path(__file__).with_name("released")
+
 
 def test_files_round_trip(tmp_path):
     options = {"dtype": np.int8, "platform": "950", "b_format": tiling.CubeFormat.NZ}
@@ -49,8 +52,7 @@ def test_bad_json(tmp_path, text, message):
 
 
 def test_format_1_opens_whole(tmp_path):
-    """format_1.json was written by version 0.1.0. Never write it afresh."""
-    path = Path(__file__).with_name("format_1.json")
+    path = RELEASED / "int8_nz.json"
     t, options = tiling.load(path)
     fields = json.loads(path.read_text())["tiling"]
     assert t.to_dict() == fields
@@ -63,8 +65,23 @@ def test_format_1_opens_whole(tmp_path):
     assert tiling.load(tmp_path / "t.bin") == (t, {})
 
 
+def test_a_released_file_that_is_now_illegal_opens_whole():
+    t, options = tiling.load(RELEASED / "int8_breaks_a6.json")
+    assert t.to_dict() == json.loads((RELEASED / "int8_breaks_a6.json").read_text())["tiling"]
+    assert (t.base_n, t.step_n, options["dtype"], options["transpose_b"]) == (48, 2, "int8", True)
+    assert tiling.load(RELEASED / "int8_breaks_a6.bin") == (t, {})
+    assert [violation.rule for violation in tiling.check(t, **options)] == ["A6"]
+
+
+def test_a_released_file_keeps_its_batch_and_a_chip_that_is_now_refused():
+    path = RELEASED / "batch_on_910_55.json"
+    t, options = tiling.load(path)
+    assert tiling.as_document(t, **options) == json.loads(path.read_text())
+    assert (t.batch_num, t.b_layout_info_b, options["platform"].family) == (2, 6, "910")
+
+
 def test_json_as_windows_saves_it(tmp_path):
-    source, path = Path(__file__).with_name("format_1.json"), tmp_path / "我的 切分.json"
+    source, path = RELEASED / "int8_nz.json", tmp_path / "我的 切分.json"
     for encoding in ("utf-8-sig", "utf-16"):
         path.write_text(source.read_text(), encoding, newline="\r\n")
         assert tiling.load(path) == tiling.load(source)

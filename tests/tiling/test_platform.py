@@ -27,7 +27,7 @@ def test_vague_names_list_the_chips():
 
 def test_the_table_agrees_with_the_vendors_files(shared_json):
     rows = shared_json("platforms.json")["platforms"]
-    assert len(rows) == len(PlatformInfo.names())
+    assert len(rows) == len({*PlatformInfo.names()} - {"Ascend310P5", "Ascend310P7"})
     for row in rows:
         chip = PlatformInfo.named(row["name"] + "-gen1" * (row["name"] == "Ascend910B"))
         sizes, usable = row["physical_bytes"], row["get_core_mem_size"]
@@ -44,9 +44,47 @@ def test_the_table_agrees_with_the_vendors_files(shared_json):
         assert inputs == row["macs_per_cycle_per_core"].keys() - {"hf32", "mxfp4"}
 
 
+@pytest.mark.parametrize(("name", "mhz"), [("Ascend310P5", 800), ("Ascend310P7", 550)])
+def test_the_slower_310ps_differ_in_their_clocks(name, mhz):
+    like = dataclasses.replace(PlatformInfo.named("310P3"), soc_version=name, clock_mhz=mhz)
+    assert PlatformInfo.named(name) == like
+
+
+@pytest.mark.parametrize("name", ["Ascend910_55", "Ascend910_5591", "910C"])
+def test_a_name_is_not_a_910_for_starting_like_one(name):
+    sizes = (4096,) * 5
+    with pytest.raises(ValueError, match="no family that jaxcube models"):
+        PlatformInfo(name, *sizes)
+    assert PlatformInfo(name, *sizes, family="950").family == "950"
+
+
+@pytest.mark.parametrize(
+    ("short_name", "family"),
+    [
+        *[("Ascend910", "910"), ("Ascend910_93", "910B"), ("Ascend910_95", "950")],
+        *[("Ascend950", "950"), ("Ascend310P", "310P"), ("Ascend310B", "310B")],
+        *(
+            (f"Ascend{name}", None)
+            for name in ("910_55", "910_96", "910BX", "310", "310PX", "9500")
+        ),
+    ],
+)
+def test_the_short_name_of_an_ini_is_matched_whole(ini_text, tmp_path, short_name, family):
+    (tmp_path / "a.ini").write_text(ini_text.replace("=Ascend910B\n", f"={short_name}\n"), "utf-8")
+    if family:
+        assert PlatformInfo.from_ini(tmp_path / "a.ini").family == family
+    else:
+        with pytest.raises(ValueError, match=f"'{short_name}' is not a family that jaxcube models"):
+            PlatformInfo.from_ini(tmp_path / "a.ini")
+
+
 @pytest.mark.parametrize(
     ("name", "family", "cores"),
-    [("toy", "910B", 24), ("Ascend910B4", "910B", 20), (SocVersion.ASCEND310P, "310P", 8)],
+    [
+        *[("toy", "910B", 24), ("Ascend910B4", "910B", 20), (SocVersion.ASCEND310P, "310P", 8)],
+        *[(SocVersion.ASCEND910, "910", 32), ("910A, halved", "910", 32), ("910B9", "910B", 24)],
+        *[("Ascend910_9599", "950", 32), ("Ascend910_9399", "910B", 24), ("310B9", "310B", 1)],
+    ],
 )
 def test_a_hand_made_platform_is_used_as_given(name, family, cores):
     chip = PlatformInfo(name, 4096, 2048, 2048, 2048, 1024)
