@@ -2,7 +2,6 @@
 
 import json
 import re
-import unicodedata
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,10 +9,9 @@ import typer
 
 from jaxcube import tiling
 from jaxcube.cli._tile_report import build_report, show_report
+from jaxcube.core.arguments import LARGEST_SIZE, parse_sizes
 from jaxcube.tiling import PlatformInfo
 
-# One separator throughout, or "1,024 512" would be three sizes. The planner refuses a sign.
-_SIZES = re.compile(r"[(\[]?(-?\d+)( ?[,xX*\u00d7] ?| )(-?\d+)\2(-?\d+)[)\]]?")
 _UNSAID = "the file does not say what the tiling is for: if not {} on {}, give --dtype and --soc"
 
 
@@ -113,13 +111,15 @@ def tile(
 
 
 def _shape(words: list[str] | None) -> tuple[int, ...]:
-    # NFKC turns the full-width commas and digits of a Chinese keyboard into plain ones.
-    text = unicodedata.normalize("NFKC", " ".join(words or ())).strip()
+    text = " ".join(words or ())
     if option := re.search(r"(?<!\S)-[-a-zA-Z]\S*", text):  # these pass the parser, as -5 must
         raise ValueError(f"no such option: {option[0]}")
-    if not (match := _SIZES.fullmatch(text)):
-        raise ValueError(f"give three sizes, as M N K or MxNxK, or --check FILE; got {text!r}")
-    return tuple(map(int, match.group(1, 3, 4)))
+    try:  # the planner judges the range, and names the axis
+        m, n, k = parse_sizes("the sizes", text, low=-LARGEST_SIZE)
+    except ValueError:
+        forms = "as M N K or MxNxK with no thousands separator"
+        raise ValueError(f"give three sizes, {forms}, or --check FILE; got {text!r}") from None
+    return m, n, k
 
 
 def _platform(soc: str) -> PlatformInfo:

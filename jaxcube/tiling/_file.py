@@ -35,7 +35,7 @@ def load(path: str | os.PathLike[str]) -> tuple[CubeTiling, dict[str, Any]]:
     """
     with reading(path) as raw:
         if _is_json(path):
-            return _from_document(json.loads(raw, object_pairs_hook=_without_repeats))
+            return _from_document(_parse_json(raw))
         return CubeTiling.from_bytes(raw), {}
 
 
@@ -53,6 +53,18 @@ def as_document(tiling: CubeTiling, **options: Any) -> dict[str, Any]:
 
 def _is_json(path: str | os.PathLike[str]) -> bool:
     return Path(path).suffix.lower() == ".json"
+
+
+def _parse_json(raw: bytes) -> Any:
+    try:
+        return json.loads(raw, object_pairs_hook=_without_repeats, parse_float=_number)
+    except json.JSONDecodeError as error:
+        raise ValueError(f"the file is not valid JSON: {error}") from None
+
+
+def _number(text: str) -> int | float:
+    """Tools that hold all numbers as floats, such as pandas, write 128 as 128.0."""
+    return int(value) if (value := float(text)).is_integer() else value
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

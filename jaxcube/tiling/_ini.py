@@ -12,7 +12,7 @@ def platform_fields(raw: bytes) -> dict[str, Any]:
     ini = _parse(raw)
 
     def text(section: str, key: str, required: bool = False) -> str:
-        value = ini.get(section, key, fallback="") or ""
+        value = (ini.get(section, key, fallback="") or "").strip("\"'")
         if required and not value:
             raise ValueError(f"the key {key} is missing from the section [{section}]")
         return value

@@ -34,7 +34,7 @@ def test_files_round_trip(tmp_path):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("{", "Expecting"),
+        ("{", "not valid JSON: Expecting"),
         ("[1]", "expected fields such as"),
         ('{"format_version": 2, "tiling": {}}', "format_version is 2"),
         ('{"problem": {"bias": "no"}, "tiling": {}}', "bias must be True or False"),
@@ -78,6 +78,16 @@ def test_a_released_file_keeps_its_batch_and_a_chip_that_is_now_refused():
     t, options = tiling.load(path)
     assert tiling.as_document(t, **options) == json.loads(path.read_text())
     assert (t.batch_num, t.b_layout_info_b, options["platform"].family) == (2, 6, "910")
+
+
+def test_whole_numbers_may_have_a_decimal_point(tmp_path):
+    t = tiling.plan(64, 64, 64)
+    fields = {name: float(value) for name, value in t.to_dict().items()}
+    (tmp_path / "t.json").write_text(json.dumps(fields))
+    assert tiling.load(tmp_path / "t.json") == (t, {})
+    (tmp_path / "t.json").write_text(json.dumps(fields | {"baseM": 16.5}))
+    with pytest.raises(ValueError, match=r"base_m must be an integer, got 16\.5"):
+        tiling.load(tmp_path / "t.json")
 
 
 def test_json_as_windows_saves_it(tmp_path):

@@ -149,6 +149,18 @@ def test_a_request_that_cannot_be_met_names_the_cause(shape, options, message):
         tiling.plan(*shape, **options)
 
 
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("transpose_a", "transpose_b", "bias", "per_column_scale", "hf32", "split_k"),
+        *("caller_loops", "a_in_l1", "b_in_l1", "out_in_ub", "intrinsics_check", "double_buffer"),
+    ],
+)
+def test_text_is_not_taken_for_a_flag(name):
+    with pytest.raises(TypeError, match=f"{name} must be True or False, got 'false'"):
+        tiling.plan(64, 64, 64, "float32", **{name: "false"})
+
+
 def test_bounds_must_hold_a_size():
     with pytest.raises(ValueError, match="no multiple of 16 is from 17 to 31"):
         Bounds(17, 31, 16)

@@ -1,4 +1,5 @@
 import dataclasses
+import re
 
 import pytest
 
@@ -110,6 +111,11 @@ def test_ini_as_windows_saves_it(ini_text, tmp_path):
 def test_ini_indented_and_with_comments_in_gbk(ini_text, tmp_path):
     text = ini_text.replace("memory_size=\n", "bare_key\n").replace("\nl", "\n    l")
     (tmp_path / "a.ini").write_bytes(text.encode("gbk"))
+    assert PlatformInfo.from_ini(tmp_path / "a.ini") == PlatformInfo.named("910B3")
+
+
+def test_ini_with_quoted_values(ini_text, tmp_path):
+    (tmp_path / "a.ini").write_text(re.sub(r"(?m)=(\S+)$", r'="\1"', ini_text), "utf-8")
     assert PlatformInfo.from_ini(tmp_path / "a.ini") == PlatformInfo.named("910B3")
 
 
