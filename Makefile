@@ -2,9 +2,14 @@
 SHELL := bash
 PYTHON ?= python3
 VENV ?= .venv
-PINS ?=
+ALSO ?=
 PYTEST_FLAGS ?= -q -n auto --maxprocesses 4 --dist loadfile
 BIN := $(VENV)/bin
+
+# With no card to find, JAX's CUDA plugin fails as it starts.
+ifeq ($(wildcard /dev/nvidiactl /dev/dxg),)
+demo bench: export JAX_PLATFORMS ?= cpu
+endif
 
 .PHONY: demo test lint bench
 
@@ -28,7 +33,7 @@ bench: $(VENV)/.bench
 # One stamp for each extra of pyproject.toml.
 $(VENV)/.%: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --editable '.[$*]' $(PINS)
+	$(BIN)/python -m pip install --quiet --editable '.[$*]' $(ALSO)
 	touch $@
 
 include gpu.mk

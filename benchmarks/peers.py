@@ -36,8 +36,19 @@ def _transformed(token, p1, p2):
     return jnp.dot(p1, u, preferred_element_type=jnp.float32)
 
 
-@jax.jit
-def plain_flat_quant(x, p1, p2):
+def over_tokens(one_token, x, batch):
+    """All tokens at once, or `batch` at a time, which keeps the intermediates in a CPU's cache."""
+    return jax.lax.map(one_token, x, batch_size=batch) if batch else jax.vmap(one_token)(x)
+
+
+def in_both_schedules(plain, x, *more):
+    batch = max(2**18 // x[0].size, 1)
+    in_batches = {"JAX, lax.map": partial(plain, x, *more, batch=batch)} if len(x) > batch else {}
+    return {"JAX": partial(plain, x, *more), **in_batches}
+
+
+@partial(jax.jit, static_argnames="batch")
+def plain_flat_quant(x, p1, p2, batch=None):
     def one_token(token):
         y = _transformed(token, p1, p2).astype(jnp.float16)
         largest = jnp.abs(y).max().astype(jnp.float32)
@@ -45,11 +56,11 @@ def plain_flat_quant(x, p1, p2):
         codes = jnp.clip(jnp.round(z), -8, 7).astype(jnp.int8).astype(jnp.uint8)
         return (codes[:, 0::2] & 15) | (codes[:, 1::2] << 4), largest / 7
 
-    return jax.vmap(one_token)(x)
+    return over_tokens(one_token, x, batch)
 
 
-@jax.jit
-def plain_flat_quant_mx(x, p1, p2):
+@partial(jax.jit, static_argnames="batch")
+def plain_flat_quant_mx(x, p1, p2, batch=None):
     def one_token(token):
         y = _transformed(token, p1, p2).astype(jnp.bfloat16).astype(jnp.float32).ravel()
         blocks = jnp.pad(y, (0, -len(y) % 64)).reshape(-1, 32)
@@ -58,18 +69,18 @@ def plain_flat_quant_mx(x, p1, p2):
         codes = z.astype(jnp.float4_e2m1fn).view(jnp.uint4).astype(jnp.uint8).ravel()[: len(y)]
         return codes[0::2] | (codes[1::2] << 4), exponent.astype(jnp.uint8).reshape(-1, 2)
 
-    return jax.vmap(one_token)(x)
+    return over_tokens(one_token, x, batch)
 
 
-@jax.jit
-def plain_fake_flat_quant(x, p1, p2, ratio):
+@partial(jax.jit, static_argnames="batch")
+def plain_fake_flat_quant(x, p1, p2, ratio, batch=None):
     def one_token(token):
         y = _transformed(token, p1, p2)
         scale = jnp.abs(y).max() * ratio / 7
         z = y / scale
         return (jnp.clip(z + jax.lax.stop_gradient(z.round() - z), -8, 7) * scale).astype(x.dtype)
 
-    return jax.vmap(one_token)(x)
+    return over_tokens(one_token, x, batch)
 
 
 def torch_fake_flat_quant_gradients(cotangent, x, p1, p2, ratio):

@@ -20,6 +20,7 @@ from jaxcube.kernels import chip_tokens, clamp, cube, matmul, philox
 from jaxcube.kernels.buffers import Buffers, budget, capacities
 from jaxcube.kernels.flat_quant import Arithmetic
 from jaxcube.kernels.matmul import Columns, Matmul
+from jaxcube.kernels.philox import Stream
 from jaxcube.tiling import PlatformInfo
 
 _UB_BLOCK = 32  # bytes; a tile in UB is a whole number of these
@@ -109,7 +110,7 @@ class Ascend(Device):
             cuts_scale=columns.row_scale is None,
         )
 
-    def accept_philox(self, stream: philox.Stream) -> None:
+    def accept_philox(self, stream: Stream) -> None:
         _limits.check_philox(self.platform, stream)
 
     def accept_clamp(self, x: Array, low: Array | None, high: Array | None) -> None:
@@ -133,7 +134,7 @@ class Ascend(Device):
             sums = cube.sums(a, b, columns.bias, call, buffers)
         return matmul.write_out(sums, columns, call)
 
-    def philox(self, key: Array, counter: Array, stream: philox.Stream) -> Array:
+    def philox(self, key: Array, counter: Array, stream: Stream) -> Array:
         self.accept_philox(stream)
         with budget(self.platform) as buffers:
             hold = partial(buffers.hold, "UB", "words", slots=2)

@@ -11,6 +11,7 @@ from jaxcube.kernels import clamp, matmul, philox, thin, tokens
 from jaxcube.kernels.batching import batchable
 from jaxcube.kernels.flat_quant import Arithmetic
 from jaxcube.kernels.matmul import Columns, Matmul
+from jaxcube.kernels.philox import Stream
 
 # Elements in a block. On a CPU its float32 intermediates stay in the last cache and still keep
 # every core busy. On a GPU each block is a chain of launches, so blocks only bound memory.
@@ -43,7 +44,7 @@ class Device:
         """`call`, with the device's own choices filled in."""
         return call
 
-    def accept_philox(self, stream: philox.Stream) -> None:
+    def accept_philox(self, stream: Stream) -> None:
         pass
 
     def accept_clamp(self, x: Array, low: Array | None, high: Array | None) -> None:
@@ -78,7 +79,7 @@ class Device:
             run = partial(lax.platform_dependent, cpu=partial(thin.sums, call=call), default=run)
         return matmul.write_out(run(a, b, columns.bias), columns, call)
 
-    def philox(self, key: Array, counter: Array, stream: philox.Stream) -> Array:
+    def philox(self, key: Array, counter: Array, stream: Stream) -> Array:
         """The words `[rows, columns]`, from uint32 `key[2]` and `counter[4]`."""
         self.accept_philox(stream)
         size = stream.rows * stream.columns

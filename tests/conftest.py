@@ -1,9 +1,16 @@
+import importlib.util
 import json
+import os
 from pathlib import Path
 
 import jax
 import pytest
 from hypothesis import HealthCheck, settings
+
+# With no card to find, the CUDA plugin fails to start, and then cannot compile for an H100 either.
+_HAS_CARD = any(map(os.path.exists, ["/dev/nvidiactl", "/dev/dxg"]))
+if importlib.util.find_spec("jax_cuda13_plugin") and not _HAS_CARD:
+    jax.config.update("jax_platforms", os.environ.setdefault("JAX_PLATFORMS", "cpu"))
 
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_dtype_promotion", "strict")

@@ -33,6 +33,7 @@ def test_the_flat_quant_peers_give_our_results():
     arrays = [integers(shape, 3, "float16") for shape in ((5, 6, 12), (6, 6), (12, 12))]
     ours, (codes, scales) = jaxcube.flat_quant(*arrays), peers.plain_flat_quant(*arrays)
     assert_same(ours.values, codes)
+    assert_same(codes, peers.plain_flat_quant(*arrays, batch=2)[0])
     np.testing.assert_allclose(ours.scale, scales, rtol=1e-6)
     fp4 = jaxcube.flat_quant_mx(*arrays)
     assert_same(fp4, peers.plain_flat_quant_mx(*arrays))
@@ -46,7 +47,10 @@ def test_the_product_and_layout_peers_give_our_results():
     a, b = integers((3, 64), 8), integers((64, 48), 4)
     packed = jaxcube.pack_int4(b)
     assert_same(packed, layouts.packed(np, np.asarray(b), "uint8"))
-    assert_same(jaxcube.w4a8_matmul(a, packed, 1.5), products.plain_w4a8(a, packed, 48, False))
+    ours = jaxcube.w4a8_matmul(a, packed, 1.5)
+    for peer in (products.plain_w4a8, products.w4a8_by_nibbles):
+        assert_same(ours, peer(a, packed, 48, False))
+        assert_same(ours, peer(a, jaxcube.pack_int4(b.T), 48, True))
     lines = {"NZ": (layouts.to_nz, layouts.from_nz), "ZN": (layouts.to_zn, layouts.from_zn)}
     for name, (there, back) in lines.items():
         assert_same(jaxcube.to_format(b, name), there(jnp, b))

@@ -2,6 +2,7 @@
 
 import doctest
 import importlib
+import inspect
 import pkgutil
 import re
 import shlex
@@ -54,8 +55,26 @@ def test_links_lead_somewhere(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
-def test_docstring_examples():
+def modules():
     names = [module.name for module in pkgutil.walk_packages(jaxcube.__path__, "jaxcube.")]
-    results = [doctest.testmod(importlib.import_module(n)) for n in names if "__main__" not in n]
+    return [importlib.import_module(name) for name in names if "__main__" not in name]
+
+
+def test_every_signature_can_be_shown():
+    """Annotations are evaluated late, when a method may hide the module that they name."""
+    defined = [
+        value
+        for module in modules()
+        for _, value in inspect.getmembers(module)
+        if getattr(value, "__module__", None) == module.__name__
+    ]
+    classes = list(filter(inspect.isclass, defined))
+    methods = [method for kind in classes for method in vars(kind).values()]
+    functions = list(filter(inspect.isfunction, defined + methods))
+    assert len([*map(inspect.signature, functions), *map(inspect.get_annotations, classes)]) > 300
+
+
+def test_docstring_examples():
+    results = list(map(doctest.testmod, modules()))
     assert sum(result.attempted for result in results) > 5
     assert not any(result.failed for result in results)

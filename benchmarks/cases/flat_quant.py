@@ -48,18 +48,21 @@ def torch_peers(arrays):
     torch.compiler.reset()
     compiled = torch.compile(peers.torch_flat_quant, dynamic=False)
 
-    def in_chunks():
-        parts = [peers.torch_flat_quant(part, p1, p2) for part in x.split(2**18 // x[0].numel())]
+    def in_chunks(run, elements):
+        parts = [run(part, p1, p2) for part in x.split(elements // x[0].numel())]
         return [torch.cat(results) for results in zip(*parts, strict=True)]
 
-    # On one chunk this is eager torch, which is slower on many.
-    return {"torch.compile": partial(compiled, x, p1, p2), "torch in chunks": in_chunks}
+    return {
+        "torch.compile": partial(compiled, x, p1, p2),
+        "torch.compile on chunks": partial(in_chunks, compiled, 2**19),
+        "torch on chunks": partial(in_chunks, peers.torch_flat_quant, 2**18),
+    }
 
 
 def int4():
     for shape, dtype in SIZES + MODELS:
         arrays = tokens_and_factors(shape, dtype)
-        others = {"JAX": partial(peers.plain_flat_quant, *arrays)}
+        others = peers.in_both_schedules(peers.plain_flat_quant, *arrays)
         others |= torch_peers(arrays) if HAS_TORCH else {}
         yield Case("flat_quant", described(shape, dtype), jaxcube.flat_quant, arrays, others, "xla")
     variants = {
@@ -69,7 +72,7 @@ def int4():
         ),
     }
     arrays = tokens_and_factors(USUAL, "float16")
-    plain = {"JAX": partial(peers.plain_flat_quant, *arrays)}
+    plain = peers.in_both_schedules(peers.plain_flat_quant, *arrays)
     for name, call in variants.items():
         yield Case("flat_quant", described(USUAL, "float16,", name), call, arrays, plain, "xla")
     others = [("hopper", "hopper", USUAL, "float16")]
@@ -83,7 +86,7 @@ def int4():
             described(shape, dtype),
             call,
             arrays,
-            {"JAX": partial(plain, *arrays)},
+            peers.in_both_schedules(plain, *arrays),
             name,
         )
 
@@ -93,7 +96,7 @@ def fp4():
         for shape, dtype in sizes:
             arrays = tokens_and_factors(shape, dtype)
             call = partial(jaxcube.flat_quant_mx, device=device)
-            plain = {"JAX": partial(peers.plain_flat_quant_mx, *arrays)}
+            plain = peers.in_both_schedules(peers.plain_flat_quant_mx, *arrays)
             yield Case("flat_quant_mx", described(shape, dtype), call, arrays, plain, device)
 
 
@@ -111,7 +114,7 @@ def fake():
         for shape, dtype in sizes:
             arrays = tokens_and_factors(shape, dtype)
             call = partial(jaxcube.fake_flat_quant, device=device)
-            plain = {"JAX": partial(peers.plain_fake_flat_quant, *arrays, 1.0)}
+            plain = peers.in_both_schedules(peers.plain_fake_flat_quant, *arrays, 1.0)
             yield Case("fake_flat_quant", described(shape, dtype), call, arrays, plain, device)
     ours = with_gradients(lambda *a: jaxcube.fake_flat_quant(*a[:3], clip_ratio=a[3]))
     for shape in ((16, 64, 64), (2048, 64, 64), ODD):

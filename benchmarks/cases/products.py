@@ -1,5 +1,6 @@
 """The cube's products."""
 
+import importlib.util
 from functools import partial
 
 import jax
@@ -61,6 +62,28 @@ def plain_w4a8(a, packed, n, transposed):
     return (int_dot(a, peers.unpacked(jnp, packed), transposed)[:, :n] * 1.5).astype(jnp.float16)
 
 
+@partial(jax.jit, static_argnums=(2, 3))
+def w4a8_by_nibbles(a, packed, n, transposed):
+    """One product for the low nibbles and one for the high, so that B is never interleaved."""
+    signed = packed.view("int8")
+    low, high = signed << 4 >> 4, signed >> 4
+    if transposed:
+        sums = int_dot(a[:, 0::2], low, True) + int_dot(a[:, 1::2], high, True)
+    else:
+        sums = jnp.stack([int_dot(a, low), int_dot(a, high)], -1).reshape(len(a), -1)[:, :n]
+    return (sums * 1.5).astype(jnp.float16)
+
+
+def torch_int8(a, b):
+    """Torch has no int4 product, so it gets B as int8, which takes twice the memory."""
+    if not importlib.util.find_spec("torch"):
+        return {}
+    import torch
+
+    a, w = torch.tensor(np.array(a)), torch.tensor(np.array(b.T, order="C"))
+    return {"torch._int_mm": partial(torch._int_mm, a, w.T)}
+
+
 @jax.jit
 def plain_w4a4(x, w):
     sums = int_dot(peers.unpacked(jnp, x.values), peers.unpacked(jnp, w.values), True)
@@ -68,15 +91,17 @@ def plain_w4a4(x, w):
 
 
 def packed_products():
-    """NumPy is given both operands unpacked, and leaves the scales out."""
+    """NumPy and torch are given both operands unpacked, and leave the scales out."""
     for device, shapes in (("xla", PACKED), ("910B2", PACKED[2:3])):
         for m, n, k in shapes:
             a, b, work = integers((m, k), 8), integers((k, n), 4), described((m, n, k))
             blas = {"NumPy": partial(through_blas, np.array(a), np.array(b), np.float32)}
+            blas |= torch_int8(a, b)
             for transposed in (False, True):
                 arrays = a, jaxcube.pack_int4(b.T if transposed else b)
                 options = {"scale": 1.5, "n": n, "transpose_b": transposed, "device": device}
                 others = {"JAX": partial(plain_w4a8, *arrays, n, transposed), **blas}
+                others["JAX by nibbles"] = partial(w4a8_by_nibbles, *arrays, n, transposed)
                 call, label = partial(jaxcube.w4a8_matmul, **options), ", B transposed" * transposed
                 yield Case("w4a8_matmul", work + label, call, arrays, others, device)
             x = jaxcube.Quantized(jaxcube.pack_int4(a >> 4), jnp.ones(m))

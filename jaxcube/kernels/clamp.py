@@ -38,9 +38,8 @@ def _gains_by_split(x: Array) -> bool:
     """Whether `x` is one long row that a CPU's cores would share unequally.
 
     Each element is then tested for the end, and a loop that also reads a scalar is not vectorised.
-    Before jax 0.12, the split would make a loop with constant bounds as slow.
     """
-    if jax.__version_info__ < (0, 12) or auto_shards(x) > 1 or not isinstance(x.size, int):
+    if auto_shards(x) > 1 or not isinstance(x.size, int):
         return False
     return x.size > _LONG and x.size % 2 == 1 and x.size in x.shape
 

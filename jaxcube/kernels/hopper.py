@@ -137,9 +137,9 @@ def _block(
     first, stride = group * blocks + lax.axis_index("block"), layout.warpgroups * blocks
     steps = lax.div(x.shape[0] + stride - 1 - first, stride)
     u, own_codes = shared.u.at[group], shared.codes.at[group]
-    # Read once, a common ratio takes a division out of the loop. Two tiles leave it no registers.
+    # Read once, a common ratio takes a division out of the loop.
     per_token = clip_ratio.shape != (1,)
-    held_ratio = None if per_token or len(layout.tiles) > 1 else clip_ratio[0]
+    held_ratio = None if per_token else clip_ratio[0]
 
     def slot(step: Any) -> Array:
         return group * layout.stages + lax.rem(step, layout.stages)

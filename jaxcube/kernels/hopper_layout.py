@@ -57,7 +57,8 @@ class Layout:
     @property
     def warpgroups(self) -> int:
         """As many as there is room for: the tensor cores serve one while the others quantize."""
-        by_registers = min(4 if len(self.tiles) == 1 else 3, self.max_warpgroups)
+        # Three warpgroups get 168 registers a thread, and two tiles spill out of those.
+        by_registers = min(4 if len(self.tiles) == 1 else 2, self.max_warpgroups)
         return max(w for w in range(1, by_registers + 1) if self._fits(w, 1))
 
     @property

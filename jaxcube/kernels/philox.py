@@ -122,9 +122,10 @@ def _block(key: Array, counter: list[Array], rounds: int) -> tuple[Array, Array,
 
 
 def _high_word(a: Array, b: Array) -> Array:
-    if jax.device_count() == 1 and jax.sharding.get_abstract_mesh().empty:
+    unsharded = jax.device_count() == 1 and jax.sharding.get_abstract_mesh().empty
+    if unsharded or jax.__version_info__ >= (0, 12):
         return lax.mulhi(a, b)
-    with jax.enable_x64(True):  # jax 0.10 cannot compile `mulhi` in a sharded program
+    with jax.enable_x64(True):  # jax 0.11, which GPU hosts may have, cannot shard `mulhi`
         return (a.astype(jnp.uint64) * b.astype(jnp.uint64) >> 32).astype(jnp.uint32)
 
 

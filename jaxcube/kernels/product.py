@@ -37,8 +37,7 @@ def casts_slowly(x: Array) -> bool:
 
 def needs_no_widening(a: Array, b: Array, k: int) -> bool:
     """Whether the CPU is faster on 16-bit operands as they are. In FlatQuant's short sums, not."""
-    native = a.dtype == b.dtype == jnp.bfloat16 and jax.__version_info__ >= (0, 12)
-    return native and k not in range(257)
+    return a.dtype == b.dtype == jnp.bfloat16 and k not in range(257)
 
 
 def _result_shape(a: Array, b: Array, inner: Inner) -> tuple[int, int]:

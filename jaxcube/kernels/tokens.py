@@ -62,13 +62,7 @@ def fake_flat_quant(
         return scan_blocks(jax.checkpoint(partial(some_tokens, p1, p2)), tokens, block)
 
     def with_no_copy(p1: Array, p2: Array, tokens: tuple[Array, Array]) -> Array:
-        def stored(tokens: tuple[Array, Array]) -> Array:
-            y = some_tokens(p1, p2, tokens)
-            # Before jax 0.12, the CPU would widen the whole of a bfloat16 result to fill it.
-            widens = y.dtype == jnp.bfloat16 and jax.__version_info__ < (0, 12)
-            return y.view(jnp.uint16) if widens else y
-
-        return map_blocks(stored, tokens, block, jax.device_count()).view(x.dtype)
+        return map_blocks(partial(some_tokens, p1, p2), tokens, block, jax.device_count())
 
     run = with_gradient_of(for_gradients, with_no_copy) if len(x) > block else for_gradients
     # Gradients are summed over blocks in the type that the factors enter the loop with.

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -23,7 +24,8 @@ def as_bias(value: Any, whole: bool) -> Any:
     """
     if is_traced(value):
         bias = as_real("bias", value)
-        return bias.astype(jnp.float32) if bias.weak_type and not whole else bias
+        plain = all(jax.typeof(number).weak_type for number in jax.tree.leaves(value))
+        return bias.astype(jnp.float32) if plain and not whole else bias
     if value is None or hasattr(value, "dtype"):
         return as_real("bias", value)
     numbers = as_array("bias", value)

@@ -20,7 +20,7 @@ def with_every_option(x, p1, p2, ratios, groups):
 
 @pytest.mark.parametrize(("m", "n", "dtype"), CASES)
 def test_it_is_one_kernel_that_does_not_spill(m, n, dtype):
-    options = [((4099,), jnp.float32), ((8,), jnp.int32)] if m > 100 else []
+    options = [((4099,), jnp.float32), ((8,), jnp.int32)] if m > 64 else []
     function = with_every_option if options else on_hopper
     compiled = compile_for_h100(function, *tokens(4099, m, n, dtype), *options)
     assert compiled.count("custom-call") == 1

@@ -24,7 +24,9 @@ def stored(a, transposed):
 
 
 def has_a_loop(run, *arguments):
-    return "stablehlo.while" in jax.jit(run).lower(*arguments).as_text()
+    """On a CPU, whatever runs the test. A GPU needs no blocks at these sizes."""
+    lowered = jax.jit(run).trace(*arguments).lower(lowering_platforms=("cpu",))
+    return "stablehlo.while" in lowered.as_text()
 
 
 @pytest.mark.parametrize(("flip_a", "flip_b"), FLIPS)
@@ -41,8 +43,7 @@ def test_a_thin_float_product(m, n, dtype, flip_a, flip_b):
     operands = stored(a, flip_a).astype(dtype), stored(b, flip_b).astype(dtype)
     with np.errstate(invalid="ignore"):
         np.testing.assert_array_equal(run(*operands), a @ b)
-    needs_widening = dtype == F16 or jax.__version_info__ < (0, 12)
-    assert has_a_loop(run, *operands) == needs_widening
+    assert has_a_loop(run, *operands) == (dtype == F16)
 
 
 @pytest.mark.parametrize(("flip_a", "flip_b"), FLIPS)
@@ -96,6 +97,7 @@ def test_the_gradient_over_ragged_blocks_is_that_of_their_parts():
     assert has_a_loop(gradients, x, ratios, p1, weights)
 
 
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="a GPU takes larger blocks")
 @pytest.mark.parametrize("op", [jaxcube.flat_quant, jaxcube.flat_quant_mx])
 def test_vmap_over_single_tokens_keeps_its_temporaries_small(op):
     x, p = jax.ShapeDtypeStruct((2**14, 64, 64), F16), np.eye(64, dtype=F16)

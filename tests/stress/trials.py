@@ -20,7 +20,7 @@ from hypothesis import strategies as st
 import jaxcube
 from jaxcube.devices import Ascend, Hopper, Xla
 from tests import oracle
-from tests.oracle import BF16, F16, F32
+from tests.oracle import F16, F32
 
 # JAXCUBE_STRESS=200 runs that many examples of each test, and draws shapes and options too.
 LONG = int(os.environ.get("JAXCUBE_STRESS", "0"))
@@ -339,8 +339,7 @@ def formats(draw, finite, *, name, shape, dtype, role="input"):
         back = jaxcube.from_format(z, name, shape, role=role, packed=packed)
         return jaxcube.to_format(a, name, role=role, packed=packed), back
 
-    # Where it pads bfloat16, jax 0.10 gives every NaN the same payload.
-    return Trial(run, (a, z), (z, a), to_the_bit=dtype != BF16)
+    return Trial(run, (a, z), (z, a), to_the_bit=True)
 
 
 def batch_layouts(draw, finite, *, name, shape, dtype):
