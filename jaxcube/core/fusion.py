@@ -13,7 +13,7 @@ from jaxcube.core.integers import ceil_div
 def unfused(compute: Callable[..., Array], *arrays: Array) -> Array:
     """`compute(*arrays)` in a loop of its own on the CPU, where fusing would spoil both loops.
 
-    Before jax 0.12 XLA fuses across a barrier, but never across a branch.
+    XLA never fuses across a branch. A barrier does nearly as well, but slows short tokens.
     """
     compute = jax.jit(compute)  # traced once
 

@@ -77,7 +77,7 @@ def _transform(x: Array, p1: Array, p2: Array | None, right: Product = product) 
 
 
 def _product_by_bits(x: Array, p2: Array, dtype: DTypeLike) -> Array:
-    """`product`, for ops with no gradient. Its own remedy for a slow cast needs jax 0.12."""
+    """`product` for ops with no gradient, which widens short float16 rows faster by their bits."""
     return lax.platform_dependent(
         cpu=lambda: product(widen_by_bits(x), round_to(p2, dtype), jnp.float32),
         default=lambda: product(x, p2, dtype),
