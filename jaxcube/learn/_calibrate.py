@@ -15,7 +15,7 @@ from jax.typing import ArrayLike
 from jaxcube.core.integers import integer
 from jaxcube.learn import _arguments as check
 from jaxcube.learn._choice import choose
-from jaxcube.learn._closed_form import CLIP, closed_form
+from jaxcube.learn._closed_form import closed_form, usual_clip
 from jaxcube.learn._layers import QuantLinear
 from jaxcube.learn._refine import descend, search_clip
 from jaxcube.learn._rounding import for_noisy_input, quantize, row_clips, weight_rows
@@ -43,8 +43,10 @@ def calibrate(
     """A `QuantLinear` that stands in for `x @ w.T + bias`.
 
     The starting point, which `search=False, gptq=False` returns, is the closed form with clip
-    ratios of 0.8. No layer returned has a larger squared error than that on the calibration tokens:
-    on all of them if `x` is an array, and otherwise on the weighted sample of the statistics.
+    ratios of 0.8, or more below 48 channels. No layer returned has a larger squared error than that
+    on the calibration tokens: on all of them if `x` is an array, and otherwise on the weighted
+    sample of the statistics. Every stage allows for later tokens that are active in channels or
+    directions where these were quiet.
 
     Args:
         x: activations `[..., in]`, an iterable of such batches, or their `Statistics`.
@@ -79,8 +81,8 @@ def calibrate(
         stacked, units = _stacked(list(weights.values()))
         transforms = [start or closed_form(statistics, stacked, tied, bool(channel_scale))]
         if steps:
-            rate, sample = float(learning_rate), statistics.sample()
-            transforms.append(descend(transforms[0], stacked, sample, tied, rate, steps))
+            rate = float(learning_rate)
+            transforms.append(descend(transforms[0], stacked, statistics, tied, rate, steps))
         best, *others = _candidates(transforms, stacked, statistics, search, gptq)
         if others:
             best = choose([best, *others], stacked, ends, _judged_on(x, statistics))
@@ -115,7 +117,7 @@ def _candidates(
 ) -> Iterator[QuantLinear]:
     """The starting point, and then whatever may improve on it."""
     few = statistics.sample(_SEARCH_TOKENS)
-    fixed = np.full(len(w), CLIP, np.float32)
+    fixed = np.full(len(w), usual_clip(transforms[0].size), np.float32)
     for transform in transforms:
         rows = weight_rows(transform, w)
         if transform is transforms[0] or not search:

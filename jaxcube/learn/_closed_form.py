@@ -13,10 +13,9 @@ from jax import Array, lax
 
 from jaxcube.core.padding import pad_to_multiple
 from jaxcube.learn._parameters import tie
-from jaxcube.learn._statistics import Statistics, relative
+from jaxcube.learn._statistics import Statistics, relative, trusted
 from jaxcube.learn._transform import Transform, deployable
 
-CLIP = 0.8  # near the best ratio for a few thousand Gaussian values in four bits
 _ROUNDS = 3
 _LONGEST = 2.0**14  # of a scaled token: the operator's float16 results then stay well below 65504
 
@@ -28,18 +27,22 @@ class _Roots(NamedTuple):
     inverse: Array
 
 
+def usual_clip(size: int) -> float:
+    """A good ratio for `size` Gaussian values in four bits. Few values have no tail to cut."""
+    return max(0.8, 1 - size / 240)
+
+
 @jax.jit(static_argnames="scaled")
 def closed_form(statistics: Statistics, w: Array, ties: Array | None, scaled: bool) -> Transform:
     rotation = Transform.hadamard(statistics.width)
     m, n = len(rotation.p1), len(rotation.p2)
-    gram = pad_to_multiple(pad_to_multiple(statistics.gram, m * n, 0), m * n, 1)
+    gram = pad_to_multiple(pad_to_multiple(trusted(statistics)[0], m * n, 0), m * n, 1)
     w = pad_to_multiple(w, m * n)
-    doubt = 1 / statistics.count.astype(jnp.float32)  # few tokens say little about a direction
 
     scale = None
     if scaled:
         of_x, of_w = (relative(tie(e, ties)) for e in (jnp.diagonal(gram), jnp.square(w).sum(0)))
-        log_scale = jnp.log(of_w / (of_x + doubt)) / 4
+        log_scale = jnp.log(of_w / of_x) / 4
         scale = jnp.exp(log_scale - log_scale.mean())
         kept = pad_to_multiple(statistics.kept, m * n).astype(jnp.float32) * scale[None]
         scale *= jnp.minimum(_LONGEST / jnp.linalg.norm(kept, axis=1).max(), 1)
@@ -53,19 +56,19 @@ def closed_form(statistics: Statistics, w: Array, ties: Array | None, scaled: bo
         """Each factor in turn, given the other."""
         right = factors[1]
         rows = (by_rows @ right.inverse).reshape(m, -1)
-        left = _balance(jnp.tensordot(gram, right.root @ right.root), rows @ rows.T, doubt)
+        left = _balance(jnp.tensordot(gram, right.root @ right.root), rows @ rows.T)
         rows = (left.inverse @ by_rows.reshape(m, -1)).reshape(-1, n)
-        return left.root, _balance(jnp.tensordot(left.root @ left.root, gram), rows.T @ rows, doubt)
+        return left.root, _balance(jnp.tensordot(left.root @ left.root, gram), rows.T @ rows)
 
     eye_m, eye_n = jnp.eye(m, dtype=jnp.float32), jnp.eye(n, dtype=jnp.float32)
     left, right = lax.fori_loop(0, _ROUNDS, alternate, (eye_m, _Roots(eye_n, eye_n)))
     p1, p2 = rotation.p1 @ left, right.root @ rotation.p2
-    return deployable(Transform(p1, p2, scale, jnp.float32(CLIP), rotation.padding))
+    return deployable(Transform(p1, p2, scale, jnp.float32(usual_clip(m * n)), rotation.padding))
 
 
-def _balance(of_x: Array, of_w: Array, doubt: Array) -> _Roots:
+def _balance(of_x: Array, of_w: Array) -> _Roots:
     """The roots of the positive definite `g` with `g @ of_x @ g` proportional to `of_w`."""
-    a, b = _roots(of_x, doubt + 1e-4), _roots(of_w, 1e-4)
+    a, b = _roots(of_x, 1e-4), _roots(of_w, 1e-4)
     both = b.root @ a.root
     return _roots(a.inverse @ _roots(both.T @ both, 0).root @ a.inverse, 1e-5)
 

@@ -6,11 +6,12 @@ import numpy as np
 from jax import Array, lax
 
 from jaxcube.core.integers import ceil_div
-from jaxcube.learn._closed_form import CLIP
+from jaxcube.learn._closed_form import usual_clip
 from jaxcube.learn._extra import optax
 from jaxcube.learn._layers import FakeQuantLinear
 from jaxcube.learn._parameters import Parameters
-from jaxcube.learn._statistics import Sample
+from jaxcube.learn._rounding import quantizer_model
+from jaxcube.learn._statistics import Sample, Statistics, trusted
 from jaxcube.learn._transform import Transform, deployable
 
 _CLIPS = np.linspace(1, 0.56, 12, dtype=np.float32)
@@ -40,30 +41,35 @@ def search_clip(transform: Transform, rows: Array, sample: Sample) -> Transform:
         errors = jnp.square(jnp.einsum("ti,oi->to", difference, rows)).sum(1)
         # The weights' own rounding will add about this, whatever the ratio.
         floor = 0.008 * jnp.square(z).mean(1) * jnp.square(rows).sum()
-        return log_noise(errors + floor, sample.weights)
+        # Gaussian tokens count as much as the sample, which may be few or all alike.
+        gain, noise = quantizer_model(transform.size, clip)
+        on_gaussians = jnp.square(1 - gain) + noise * jnp.square(gain) + 0.008
+        return log_noise(errors + floor, sample.weights) + 2 * jnp.log(on_gaussians)
 
     return transform.replace(clip_ratio=jnp.asarray(_CLIPS)[lax.map(noise, _CLIPS).argmin()])
 
 
 @jax.jit
 def descend(
-    start: Transform, w: Array, sample: Sample, ties: Array | None, rate: float, steps: int
+    start: Transform, w: Array, statistics: Statistics, ties: Array | None, rate: float, steps: int
 ) -> Transform:
+    sample, floor = statistics.sample(), trusted(statistics)[1].floor
     x = sample.x.astype(jnp.float32)
-    wanted = x @ w.T
     adam = optax.scale_by_adam()
     # Every n-th token by priority, so that each batch holds large and small ones.
     stride = ceil_div(len(x), _BATCH)
 
-    def loss(parameters: Parameters, batch: Array) -> Array:
-        layer = FakeQuantLinear(parameters.move(start, ties=ties), w, weight_clip=CLIP)
-        errors = jnp.square(layer(x[batch]) - wanted[batch]).sum(1)
-        return log_noise(errors, sample.weights[batch])
+    def loss(parameters: Parameters, tokens: Array, weights: Array) -> Array:
+        layer = FakeQuantLinear(parameters.move(start, ties=ties), w, None, usual_clip(start.size))
+        return log_noise(jnp.square(layer(tokens) - tokens @ w.T).sum(1), weights)
 
     def step(index: Array, carry: tuple[Parameters, optax.OptState]) -> tuple:
         parameters, state = carry
         batch = index % stride + stride * jnp.arange(len(x) // stride, dtype=jnp.int32)
-        gradient = jax.grad(loss)(parameters, batch)
+        # Without the noise, the steps would give up whatever the tokens leave unused.
+        noise = jax.random.normal(jax.random.key(index), x[batch].shape, jnp.float32)
+        tokens = x[batch] + jnp.sqrt(floor)[None] * noise
+        gradient = jax.grad(loss)(parameters, tokens, sample.weights[batch])
         with jax.numpy_dtype_promotion("standard"):  # optax raises floats to integer powers
             direction, state = adam.update(gradient, state)
         decay = (1 + jnp.cos(jnp.pi * jnp.float32(index) / jnp.float32(steps))) / 2

@@ -10,14 +10,15 @@ from jax.typing import ArrayLike
 from jaxcube.core.integers import ceil_div, round_up
 from jaxcube.core.padding import pad_to_multiple
 from jaxcube.learn._layers import TOP
-from jaxcube.learn._statistics import Sample, Statistics
+from jaxcube.learn._statistics import Sample, Statistics, trusted
 from jaxcube.learn._transform import Transform
 from jaxcube.ops import Quantized, pack_int4
 
 _ROW_CLIPS = np.linspace(1, 0.55, 10, dtype=np.float32)
+_GAUSSIANS = 2**16  # values, which measure the noise of a quantizer to about 1%
 _BLOCKS = 128, 16  # GPTQ passes errors on by matrix products between blocks of so many columns
 # Damping, in units of a typical token's energy: a floor, and a share for each channel per token.
-_DAMPING, _DAMPING_IF_FEW = 0.03, 0.6
+_DAMPING, _DAMPING_IF_FEW = 0.01, 0.6
 
 
 @jax.jit
@@ -54,31 +55,37 @@ def for_noisy_input(
     A quantized token is taken to be the token times a gain, plus white noise. The best rows for
     such input are a Wiener filter of the given ones.
     """
-    gain, noise, typical = _quantizer_model(transform, sample)
-    count = statistics.count.astype(jnp.float32)
-    moments = transform(transform(statistics.gram / count).T)
+    gain, noise = quantizer_model(transform.size, transform.clip_ratio)
+    moments, doubt = trusted(statistics)
+    moments = transform(transform(moments).T)
     mean = jnp.diagonal(moments).mean()
     # A few huge tokens must not set the level of noise and damping for all the rest.
-    unit = jnp.clip(2 * typical, mean / 100, mean)
-    damping = _DAMPING + _DAMPING_IF_FEW * transform.size / count
+    unit = jnp.clip(2 * _median_energy(transform, sample), mean / 100, mean)
+    damping = _DAMPING + _DAMPING_IF_FEW * transform.size / doubt.tokens
     eye = jnp.eye(transform.size, dtype=jnp.float32)
-    lower = jnp.linalg.cholesky(jnp.where(mean > 0, moments / unit, 0) + (noise + damping) * eye)
+    lower = jnp.linalg.cholesky(moments / unit + (noise + damping) * eye)
     rows = (rows - noise * cho_solve((lower, True), rows.T).T) / gain
     return rows, lower / jnp.diagonal(lower)[None]
 
 
-def _quantizer_model(transform: Transform, sample: Sample) -> tuple[Array, Array, Array]:
-    """The gain, the noise relative to the signal, and the median energy of a channel."""
-    x = sample.x.astype(jnp.float32)
-    z, q = transform(x), transform(x, bits=4)
-    energy = jnp.square(z).mean(1)
-    weights = jnp.where(energy > 0, sample.weights / sample.weights.sum() / energy, 0)
-    gain = weights @ (q * z).mean(1)
-    gain = jnp.where(gain > 0, gain, 1)
-    noise = weights @ jnp.square(q / gain - z).mean(1)
+def quantizer_model(size: int, clip_ratio: ArrayLike) -> tuple[Array, Array]:
+    """The gain and the relative noise of quantizing Gaussian tokens of `size` channels.
+
+    A transformed token is close to Gaussian. The tokens seen are no safe guide: with one live
+    channel, say, all of their values have the same magnitude.
+    """
+    z = np.random.default_rng(0).standard_normal((ceil_div(_GAUSSIANS, size), size), np.float32)
+    steps, scale = _in_steps(jnp.asarray(z), clip_ratio)
+    q, energy = _codes(steps) * scale[:, None], np.square(z).mean()
+    gain = (q * z).mean() / energy
+    return gain, jnp.square(q / gain - z).mean() / energy
+
+
+def _median_energy(transform: Transform, sample: Sample) -> Array:
+    energy = jnp.square(transform(sample.x.astype(jnp.float32))).mean(1)
     order = jnp.argsort(energy)
     below = jnp.cumsum(sample.weights[order])
-    return gain, noise, energy[order[jnp.argmax(below >= below[-1] / 2)]]
+    return energy[order[jnp.argmax(below >= below[-1] / 2)]]
 
 
 def _errors(columns: Array, shifts: Array, feedback: Array, blocks: tuple[int, ...]) -> Array:

@@ -16,10 +16,12 @@ from jaxcube.core.integers import INT32_MAX, integer
 from jaxcube.learn import _arguments as check
 from jaxcube.learn._chunks import chunks
 from jaxcube.learn._factors import WIDEST
+from jaxcube.learn._trust import Trust, trust
 
 # Times the typical length. At 32, one token in a thousand has the energy of all the others.
 _HUGE_TOKEN, _HUGE_ERROR = 32, 20
 _FEW = 32  # tokens, below which the typical length is not known yet
+_CAUTION = 3  # times the usual doubt, since a wrong correction changes the float function itself
 _LARGEST_SAMPLE = 2**16
 _FLOOR = 1e-4  # of the mean energy, which a dead channel counts as having
 
@@ -120,12 +122,13 @@ class Statistics:
         """What to add to `w`, `[out, in]`, to explain the errors given to `add`.
 
         This is least squares, shrunk along each direction of the input by the share of the fit
-        that chance would give, so that few tokens give a small correction and not a wild one.
+        that chance would give, and shrunk further where the tokens were quiet. So few tokens and
+        dormant channels give a small correction and not a wild one.
         """
         if self.errors is None or not self.count:
             raise ValueError("there is no error to correct: pass error= to add")
         with check.offline():
-            return _correction(self.gram, self.errors, self.count)
+            return _correction(self, self.errors)
 
     def _checked(self, x: Any, error: Any) -> tuple[np.ndarray, np.ndarray | None]:
         x, count, outputs = check.tokens("x", x, self.width), int(self.count), None
@@ -163,6 +166,14 @@ def batches(x: Any) -> tuple[int, Iterator[Any]]:
         width = integer("the last axis of x", first.shape[-1], 1, WIDEST)
         return width, itertools.chain([first], stream)
     raise ValueError("x must hold at least one token, got no batch")
+
+
+def trusted(statistics: Statistics) -> tuple[Array, Trust]:
+    """The second moments to expect of a later token, and the doubt that they include."""
+    count = statistics.lengths.number
+    doubt = trust(statistics.gram, statistics.kept, count)
+    noise = jnp.diag(doubt.floor)
+    return statistics.gram / jnp.maximum(count, 1) + noise, doubt
 
 
 def relative(energies: Array) -> Array:
@@ -223,8 +234,10 @@ def _sample(kept: Array, priority: Array, limit: int | None) -> Sample:
 
 
 @jax.jit
-def _correction(gram: Array, errors: _Errors, count: Array) -> Array:
-    balance = relative(jnp.diagonal(gram))[:, None] ** -0.25
+def _correction(statistics: Statistics, errors: _Errors) -> Array:
+    gram, count, total = statistics.gram, statistics.lengths.number, errors.energy
+    tokens, floor = trust(gram, statistics.kept, count)
+    balance = relative(jnp.diagonal(gram) + count * floor)[:, None] ** -0.25
     energies, directions = jnp.linalg.eigh(gram * balance * balance.T)
     # They come sorted, so the one in the middle is the median.
     energies = jnp.maximum(energies, 0)
@@ -232,10 +245,13 @@ def _correction(gram: Array, errors: _Errors, count: Array) -> Array:
     directions = directions * balance
     along = errors.cross @ directions
     explained = jnp.square(along / jnp.sqrt(energies)[None]).sum(0)
-    total, count = errors.energy, count.astype(jnp.float32)
     # What the fit leaves over is the better measure of chance, given tokens enough to leave some.
-    left_over = jnp.maximum(total - explained.sum(), 0) / (count - len(gram))
-    by_chance = jnp.where(count > 2 * len(gram), left_over, total / count)
+    left_over = jnp.maximum(total - explained.sum(), 0) / (tokens - len(gram))
+    by_chance = jnp.where(tokens > 2 * len(gram), left_over, total / tokens)
     # The James-Stein estimate, with the outputs as its many means.
-    trust = jnp.where(explained > by_chance, (1 - by_chance / explained) / energies, 0)
-    return (along * jnp.where(energies > 0, trust, 0)[None]) @ directions.T
+    shares = jnp.where(explained > by_chance, 1 - by_chance / explained, 0)
+    # The quiet directions are believed only if the active ones explain nearly all of the error.
+    ridge = _CAUTION * count * floor @ jnp.square(directions)
+    ridge *= jnp.square(1 - (explained / total) @ (energies / (energies + ridge)))
+    gains = jnp.where((energies > 0) & (total > 0), shares / (energies + ridge), 0)
+    return (along * gains[None]) @ directions.T
