@@ -5,13 +5,13 @@ Run it from the root of the repository: python -m examples.llama
 
 import argparse
 import shutil
+import stat
 import tempfile
 from pathlib import Path
 
 import numpy as np
 from rich.console import Console
 from rich.progress import track
-from safetensors import SafetensorError
 
 from examples.llama import text
 from examples.llama.model import (
@@ -28,6 +28,8 @@ from examples.llama.model import (
 )
 from examples.llama.quantize import fold, quantize, with_twins
 from jaxcube import learn
+from jaxcube.core import files
+from jaxcube.learn.storage import check_export
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -41,6 +43,7 @@ def main(argv: list[str] | None = None) -> None:
     add("--text", type=Path, help="a UTF-8 file; without it, the World English Bible")
     add("-o", "--output", type=Path, default="w4a4", help="the checkpoint's folder")
     add("--export", type=Path, help="a folder for the same model in vllm-ascend's layout")
+    add("--force", action="store_true", help="replace another checkpoint in the --export folder")
     add("--windows", type=_at_least(1), default=64, help="the most windows to calibrate on")
     add("--evaluation-windows", type=_at_least(1), default=8, help="windows for the perplexity")
     add("--length", type=_at_least(2), default=512, help="tokens in a window")
@@ -48,7 +51,7 @@ def main(argv: list[str] | None = None) -> None:
     add("--no-gptq", action="store_true", help="round weights to nearest")
     try:
         run(parser.parse_args(argv))
-    except (OSError, SafetensorError, ValueError) as error:
+    except (OSError, ValueError) as error:
         parser.exit(2, f"error: {' '.join(str(error).split())}\n")
 
 
@@ -61,6 +64,10 @@ def run(options: argparse.Namespace) -> None:
         target.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=target).close()
     model = read_model(folder)
+    if options.export:
+        linears = {name: part for name, part in model.blocks[0].items() if callable(part)}
+        widths = {name: linear.weight.shape[1] for name, linear in linears.items()}
+        check_export(options.export, widths, force=options.force)
     if options.length > model.config.longest_window:
         raise ValueError(
             f"--length must be at most {model.config.longest_window}, got {options.length}"
@@ -82,10 +89,19 @@ def run(options: argparse.Namespace) -> None:
     score = perplexity(from_entries(model.config, entries), evaluation)
     print(f"perplexity, W4A4 reloaded from {options.output}: {score:.2f}")
     if options.export:
-        learn.export_vllm_ascend(options.export, entries)
-        for name in SIDE_FILES:
-            if (folder / name).exists():
-                shutil.copyfile(folder / name, options.export / name)
+        learn.export_vllm_ascend(options.export, entries, force=options.force)
+        copy_side_files(folder, options.export)
+
+
+def copy_side_files(source: Path, target: Path) -> None:
+    """The config and the tokenizer, which vLLM reads from the folder of the weights."""
+    config, *others = (name for name in SIDE_FILES if (source / name).exists())
+    with files.staging(target):
+        for name in config, *others:
+            copy = shutil.copyfile(source / name, files.staged(target, name))
+            # A private file stays private, but the next export must be able to replace it.
+            copy.chmod((source / name).stat().st_mode & copy.stat().st_mode | stat.S_IWUSR)
+        files.publish(target, others, obsolete=[], index=config)
 
 
 def drift_without_quantizers(model: Model, quantized: list[Block], window: np.ndarray) -> float:

@@ -10,7 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from huggingface_hub import snapshot_download
-from safetensors.numpy import load_file
+
+from jaxcube.learn.storage import read_shards
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SIDE_FILES = ["config.json", "tokenizer.json", "tokenizer_config.json"]
@@ -51,6 +52,8 @@ class Config:
     longest_window: int
     norm_epsilon: float
     rope_frequencies: tuple[float, ...]
+    tied_head: bool  # whether the head may share the embedding's tensor
+    biased: tuple[str, ...]  # the linears of a block that must have a bias
 
     @property
     def head_dim(self) -> int:
@@ -148,7 +151,8 @@ def fetch(name: str) -> Path:
     """The folder of that name, or else that model from the Hugging Face Hub."""
     if Path(name).is_dir():
         return Path(name)
-    return Path(snapshot_download(name, allow_patterns=[*SIDE_FILES, "model*.safetensors"]))
+    weights = ["model*.safetensors", "model.safetensors.index.json"]
+    return Path(snapshot_download(name, allow_patterns=[*SIDE_FILES, *weights]))
 
 
 def read_config(folder: Path) -> Config:
@@ -176,14 +180,20 @@ def read_config(folder: Path) -> Config:
         longest_window=raw.get("sliding_window") or raw["max_position_embeddings"],
         norm_epsilon=raw["rms_norm_eps"],
         rope_frequencies=tuple(frequencies.tolist()),
+        tied_head=bool(raw.get("tie_word_embeddings")),
+        biased=_biased_linears(raw),
     )
 
 
+def _biased_linears(raw: dict[str, Any]) -> tuple[str, ...]:
+    if raw["model_type"] == "qwen2":
+        return ATTENTION.first
+    flags = {ATTENTION: raw.get("attention_bias"), MLP: raw.get("mlp_bias")}
+    return tuple(name for b in BRANCHES if flags[b] for name in (*b.first, b.last))
+
+
 def read_model(folder: Path) -> Model:
-    config, tensors = read_config(folder), {}
-    for path in folder.glob("model*.safetensors"):
-        tensors |= load_file(path)
-    return from_entries(config, tensors)
+    return from_entries(read_config(folder), read_shards(folder))
 
 
 def from_entries(config: Config, entries: dict[str, Any]) -> Model:
@@ -197,8 +207,8 @@ def from_entries(config: Config, entries: dict[str, Any]) -> Model:
     def linear(name: str) -> Any:
         if name in entries:
             return entries[name]
-        bias = array(f"{name}.bias") if f"{name}.bias" in entries else None
-        return Linear(array(f"{name}.weight"), bias)
+        has_bias = name.endswith(config.biased) or f"{name}.bias" in entries
+        return Linear(array(f"{name}.weight"), array(f"{name}.bias") if has_bias else None)
 
     def block(prefix: str) -> Block:
         norms = {b.norm: array(f"{prefix}.{b.norm}.weight") for b in BRANCHES}
@@ -206,7 +216,8 @@ def from_entries(config: Config, entries: dict[str, Any]) -> Model:
 
     # The two vocabulary tables keep their dtype, or they would outweigh the rest of a checkpoint.
     embedding = array("model.embed_tokens.weight", None)
-    head = array("lm_head.weight", None) if "lm_head.weight" in entries else embedding
+    is_tied = config.tied_head and "lm_head.weight" not in entries
+    head = embedding if is_tied else array("lm_head.weight", None)
     blocks = [block(f"model.layers.{i}") for i in range(config.depth)]
     return Model(config, embedding, blocks, array("model.norm.weight"), Linear(head))
 

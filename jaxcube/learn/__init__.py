@@ -1,7 +1,6 @@
 """From float weights and their activations to W4A4 layers and checkpoints."""
 
 from jaxcube.learn._calibrate import calibrate
-from jaxcube.learn._checkpoint import load, save
 from jaxcube.learn._factors import factorize, hadamard
 from jaxcube.learn._fold import fold
 from jaxcube.learn._layers import FakeQuantLinear, QuantLinear
@@ -10,7 +9,7 @@ from jaxcube.learn._refine import log_noise
 from jaxcube.learn._report import Report, Sqnr, plot, report
 from jaxcube.learn._statistics import Statistics
 from jaxcube.learn._transform import Transform
-from jaxcube.learn._vllm_ascend import export_vllm_ascend, import_vllm_ascend
+from jaxcube.learn.storage import export_vllm_ascend, import_vllm_ascend, load, save
 
 __all__ = [
     "FakeQuantLinear",

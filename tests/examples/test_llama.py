@@ -9,7 +9,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 from examples.llama import text
 from examples.llama.__main__ import main
-from examples.llama.model import from_entries, logits, perplexity, read_model
+from examples.llama.model import from_entries, logits, perplexity, read_model, to_entries
 from jaxcube import learn
 from tests.learn.compiling import quick_compiles  # noqa: F401
 
@@ -119,6 +119,8 @@ def test_the_command_from_float_model_to_export(folder, tensors, tmp_path, capsy
         assert sum(isinstance(entry, learn.QuantLinear) for entry in entries.values()) == 14
         error = np.asarray(logits(from_entries(config, entries), window)) - wanted
         assert np.linalg.norm(error) < 0.25 * np.linalg.norm(wanted)
+    for name in "config.json", "tokenizer.json":
+        assert (tmp_path / "vllm" / name).read_bytes() == (folder / name).read_bytes()
 
 
 @pytest.mark.parametrize(
@@ -128,10 +130,13 @@ def test_the_command_from_float_model_to_export(folder, tensors, tmp_path, capsy
         (["--length", "65"], "--length must be at most 64"),
         (["--text", "absent.txt"], "absent.txt"),
         (["--export", "out"], "needs a folder of its own"),
+        (["--export", "taken"], "(model.safetensors): choose another folder"),
     ],
 )
 def test_bad_input_is_one_line(folder, tmp_path, monkeypatch, capsys, extra, message):
     monkeypatch.chdir(tmp_path)
+    (tmp_path / "taken").mkdir()
+    (tmp_path / "taken/model.safetensors").touch()
     with pytest.raises(SystemExit, match="2"):
         main(["--model", str(folder), "--text", str(folder / "text.txt"), "-o", "out", *extra])
     [line] = capsys.readouterr().err.splitlines()
@@ -142,3 +147,47 @@ def test_another_architecture_is_refused(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(CONFIG | {"model_type": "gemma"}))
     with pytest.raises(ValueError, match="model_type is 'gemma'"):
         read_model(tmp_path)
+
+
+def write_model(folder, tensors, **settings):
+    (folder / "config.json").write_text(json.dumps(CONFIG | settings))
+    save_file(tensors, folder / "model.safetensors")
+
+
+@pytest.mark.parametrize(
+    ("settings", "absent", "named"),
+    [
+        ({}, "lm_head.weight", "lm_head.weight"),
+        ({"tie_word_embeddings": False}, "lm_head.weight", "lm_head.weight"),
+        ({}, "model.layers.1.self_attn.k_proj.bias", "k_proj.bias"),
+        ({"model_type": "llama", "attention_bias": True}, None, "o_proj.bias"),
+        ({"model_type": "llama", "mlp_bias": True}, None, "gate_proj.bias"),
+    ],
+)
+def test_a_tensor_that_the_config_calls_for_must_be_there(
+    tensors, tmp_path, settings, absent, named
+):
+    write_model(tmp_path, {n: t for n, t in tensors.items() if n != absent}, **settings)
+    with pytest.raises(ValueError, match=f"lack the tensor .*{named}"):
+        read_model(tmp_path)
+
+
+def test_a_shard_that_the_index_names_must_be_there(tensors, tmp_path):
+    body = {name: tensor for name, tensor in tensors.items() if name != "lm_head.weight"}
+    write_model(tmp_path, body, tie_word_embeddings=True)
+    places = dict.fromkeys(body, "model.safetensors") | {"lm_head.weight": "head.safetensors"}
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
+    with pytest.raises(ValueError, match=r"lacks the shard head\.safetensors"):
+        read_model(tmp_path)
+    save_file({"lm_head.weight": tensors["lm_head.weight"]}, tmp_path / "head.safetensors")
+    np.testing.assert_array_equal(read_model(tmp_path).head.weight, tensors["lm_head.weight"])
+
+
+def test_the_export_of_a_tied_model_describes_its_head(tensors, tmp_path):
+    body = {name: tensor for name, tensor in tensors.items() if name != "lm_head.weight"}
+    write_model(tmp_path, body, tie_word_embeddings=True)
+    model = read_model(tmp_path)
+    assert model.head.weight is model.embedding
+    learn.export_vllm_ascend(tmp_path / "vllm", to_entries(model._replace(blocks=[])))
+    description = json.loads((tmp_path / "vllm/quant_model_description.json").read_text())
+    assert description["lm_head.weight"] == "FLOAT"

@@ -1,6 +1,10 @@
+import json
+import os
 import resource
+import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -52,6 +56,52 @@ def test_a_checkpoint_of_format_1_opens_whole(tmp_path):
         *([[1, 0.5], [0, 2]], [[1, 0], [0.25, -1]], [1, 2, 0.5, 4], 0.875),
         *([[0x27, 0x9C]], [0.5], [3], [1, 2]),
     ]
+
+
+def test_files_of_the_first_release_open_whole():
+    """Version 0.1.0 wrote released/, with its layers' outputs. Never write it afresh."""
+    released = Path(__file__).with_name("released")
+    saved, exported = (
+        learn.load(released / "checkpoint"),
+        learn.import_vllm_ascend(released / "export"),
+    )
+    assert saved.keys() == {"scaled", "padded", "stack", "table", "steps"}
+    assert len(exported) == 3 and saved["steps"] == 2**40
+    for table in saved["table"], exported["model.embed_tokens.weight"]:
+        assert (table.dtype, table.tolist()) == (jnp.bfloat16, [[0, 1, 2], [3, 4, 5]])
+    outputs = json.loads((released / "outputs.json").read_text())
+    layers = saved | exported | {"stack": jax.tree.map(lambda leaf: leaf[1], saved["stack"])}
+    for name, wanted in (outputs | {"stack": outputs["mlp.experts.0.up_proj"]}).items():
+        x = np.cos(np.arange(layers[name].transform.width, dtype=np.float32))
+        np.testing.assert_allclose(layers[name](x[None])[0], wanted, rtol=1e-5)
+
+
+def test_the_next_save_clears_what_a_killed_save_left(tmp_path):
+    """The system kills a process that passes its file size limit, in the middle of the write."""
+    program = (
+        "import resource, signal, sys, numpy; from jaxcube import learn; save = learn.save; "
+        "signal.signal(signal.SIGXFSZ, signal.SIG_DFL); "
+        "resource.setrlimit(resource.RLIMIT_CORE, (0, 0)); "
+        "resource.setrlimit(resource.RLIMIT_FSIZE, (2**20, 2**20)); "
+        "save(sys.argv[1], {'new': numpy.zeros(2**18)})"
+    )
+    learn.save(tmp_path, {"old": np.zeros(2)})
+    assert subprocess.run([sys.executable, "-c", program, tmp_path]).returncode == -signal.SIGXFSZ
+    assert list(learn.load(tmp_path)) == ["old"] and len(os.listdir(tmp_path)) == 2
+    learn.save(tmp_path, {"new": np.zeros(2)})
+    assert os.listdir(tmp_path) == ["jaxcube.safetensors"]
+
+
+@pytest.mark.parametrize("write", [learn.save, learn.export_vllm_ascend])
+def test_a_write_protected_checkpoint_is_kept(tmp_path, write):
+    write(tmp_path, {"old": np.zeros(2)})
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    for path in before:
+        path.chmod(0o444)
+        with pytest.raises(PermissionError, match="write-protected"):
+            write(tmp_path, {"new": np.zeros(2)})
+        path.chmod(0o644)
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
 
 
 @pytest.mark.parametrize("write", [learn.save, learn.export_vllm_ascend])

@@ -8,21 +8,22 @@ from typing import Any
 import jax
 
 from jaxcube.core.files import making_folders, replacing
-from jaxcube.learn import _files as files
 from jaxcube.learn._layers import QuantLinear
 from jaxcube.learn._transform import Transform
+from jaxcube.learn.storage._entries import add_parts, checked, split_entries, take
+from jaxcube.learn.storage._tensors import Folder, naming_failure, read_tensors, write_tensors
 from jaxcube.ops import Quantized
 
 FILE = "jaxcube.safetensors"
 VERSION = "1"
 
 
-def save(folder: files.Folder, layers: Mapping[str, Any]) -> None:
+def save(folder: Folder, layers: Mapping[str, Any]) -> None:
     """Write `QuantLinear` layers, and plain arrays such as folded norms, by name.
 
     An earlier checkpoint in `folder` is replaced in one step, or if anything fails, kept.
     """
-    quantized, tensors = files.split_entries(layers)
+    quantized, tensors = split_entries(layers)
     for name, layer in quantized.items():
         transform = layer.transform
         parts = {
@@ -34,15 +35,15 @@ def save(folder: files.Folder, layers: Mapping[str, Any]) -> None:
             "channel_scale": transform.channel_scale,
             "clip_ratio": transform.clip_ratio,
         }
-        files.add_parts(tensors, name, parts)
+        add_parts(tensors, name, parts)
     paddings = {name: layer.transform.padding for name, layer in quantized.items()}
     metadata = {"jaxcube_version": VERSION, "layers": json.dumps(paddings)}
     path = Path(folder, FILE)
-    with files.naming_failure(path), making_folders([path.parent]), replacing(path) as draft:
-        files.write_tensors(draft, tensors, metadata)
+    with naming_failure(path), making_folders([path.parent]), replacing(path) as draft:
+        write_tensors(draft, tensors, metadata)
 
 
-def load(folder: files.Folder) -> dict[str, Any]:
+def load(folder: Folder) -> dict[str, Any]:
     """What `save` wrote: the layers, and the plain arrays as NumPy arrays."""
     path = Path(folder, FILE)
     if not Path(folder).exists():
@@ -52,17 +53,17 @@ def load(folder: files.Folder) -> dict[str, Any]:
             f"{folder} is not a jaxcube checkpoint: it must be a folder that holds {FILE} "
             "(import_vllm_ascend reads vllm-ascend's layout)"
         )
-    tensors, metadata = files.read_tensors(path)
+    tensors, metadata = read_tensors(path)
     layers = {}
     for name, padding in _paddings(path, metadata).items():
         values, scale, p1, p2, clip_ratio = (
-            files.take(tensors, f"{name}.{part}")
+            take(tensors, f"{name}.{part}")
             for part in ("weight", "weight_scale", "p1", "p2", "clip_ratio")
         )
         channel_scale, bias = (tensors.pop(f"{name}.{p}", None) for p in ("channel_scale", "bias"))
         transform = Transform(p1, p2, channel_scale, clip_ratio, padding)  # type: ignore[arg-type]
         layer = QuantLinear(transform, Quantized(values, scale), bias)  # type: ignore[arg-type]
-        layers[name] = files.checked(name, layer)
+        layers[name] = checked(name, layer)
     return jax.device_put(layers) | tensors
 
 

@@ -1,55 +1,18 @@
-"""What both kinds of checkpoint share: whole files or none, and layers checked on the way."""
+"""Layers and arrays by name, checked on their way into a file and out of it."""
 
-import contextlib
-import os
-from collections.abc import Iterator, Mapping
-from pathlib import Path
+from collections.abc import Mapping
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
 from jaxcube.learn import _arguments as check
-from jaxcube.learn._extra import safetensors
 from jaxcube.learn._layers import FakeQuantLinear, QuantLinear
 from jaxcube.learn._transform import checked as checked_transform
 from jaxcube.ops import Quantized
 
-Folder = str | os.PathLike[str]
-
 # Safetensors also writes 8-bit floats, but cannot read them back.
 _STORED = {*map(np.dtype, "?bhiqBHIQefdF"), np.dtype(jnp.bfloat16)}
-
-
-def write_tensors(path: Path, tensors: Mapping[str, Any], metadata: dict[str, str]) -> None:
-    arrays = {name: np.asarray(tensor, order="C") for name, tensor in tensors.items()}
-    path.touch()
-    mode = path.stat().st_mode
-    try:
-        safetensors.numpy.save_file(arrays, path, metadata)
-    except safetensors.SafetensorError as error:
-        raise OSError(str(error)) from None
-    path.chmod(mode)  # safetensors swaps in a private file of its own
-
-
-@contextlib.contextmanager
-def naming_failure(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise type(error)(f"{path} cannot be written, so nothing was replaced: {error}") from error
-
-
-def read_tensors(path: Path) -> tuple[dict[str, np.ndarray], dict[str, str]]:
-    try:
-        with safetensors.safe_open(path, "numpy") as file:
-            return {
-                name: file.get_tensor(name) for name in file.offset_keys()
-            }, file.metadata() or {}
-    except safetensors.SafetensorError as error:
-        raise ValueError(f"{path} is cut short, or is not a safetensors file: {error}") from None
-    except AttributeError as error:
-        raise ValueError(f"{path} holds a dtype that NumPy lacks: {error}") from None
 
 
 def split_entries(entries: Mapping[str, Any]) -> tuple[dict[str, QuantLinear], dict[str, Any]]:
