@@ -10,16 +10,17 @@ import typer
 from jaxcube import tiling
 from jaxcube.cli._tile_report import build_report, show_report
 from jaxcube.core.arguments import LARGEST_SIZE, parse_sizes
-from jaxcube.tiling import PlatformInfo
 
+_PRODUCT = "The product"  # the panel of the flags that are options of `tiling.check` too
 _UNSAID = "the file does not say what the tiling is for: if not {} on {}, give --dtype and --soc"
 
 
 def _product(help: str, *names: str) -> Any:
-    return typer.Option(*names, help=help, show_default=False, rich_help_panel="The product")
+    return typer.Option(*names, help=help, show_default=False, rich_help_panel=_PRODUCT)
 
 
 def tile(
+    context: typer.Context,
     sizes: Annotated[
         list[str] | None,
         typer.Argument(metavar="M N K", help="Or as MxNxK or M,N,K.", show_default=False),
@@ -65,23 +66,12 @@ def tile(
     With --check, the sizes may be left out, and the exit status is 1 if the tiling is illegal.
     """
     given = {
-        "platform": None if soc is None else _platform(soc),
-        "cores": cores,
-        "dtype": dtype,
-        "out_dtype": out_dtype,
-        "transpose_a": transpose_a,
-        "transpose_b": transpose_b,
-        "bias": bias or bias_dtype is not None,
-        "bias_dtype": bias_dtype,
-        "per_column_scale": per_column_scale,
-        "hf32": hf32,
-        "a_format": a_format,
-        "b_format": b_format,
-        "out_format": out_format,
-        "template": template,
-        "split_k": split_k,
-        "caller_loops": caller_loops,
+        flag.name: context.params[flag.name]
+        for flag in context.command.params
+        if getattr(flag, "rich_help_panel", None) == _PRODUCT and flag.name
     }
+    given |= {"bias": bias or bias_dtype is not None, "soc": None}
+    given["platform"] = None if soc is None else tiling.PlatformInfo.of(soc)
     options: dict[str, Any] = {k: v for k, v in given.items() if v is not None and v is not False}
     shape = _shape(sizes) if sizes or check is None else ()
     bases: dict[str, Any] = {"base_m": base_m, "base_n": base_n, "base_k": base_k}
@@ -120,8 +110,3 @@ def _shape(words: list[str] | None) -> tuple[int, ...]:
         forms = "as M N K or MxNxK with no thousands separator"
         raise ValueError(f"give three sizes, {forms}, or --check FILE; got {text!r}") from None
     return m, n, k
-
-
-def _platform(soc: str) -> PlatformInfo:
-    is_file = soc.lower().endswith(".ini")
-    return PlatformInfo.from_ini(soc) if is_file else PlatformInfo.named(soc)

@@ -2,7 +2,13 @@
 
 from jaxcube.tiling._buffers import BufferUse
 from jaxcube.tiling._check import buffer_use, check, require_legal, with_derived_sizes
-from jaxcube.tiling._enums import (
+from jaxcube.tiling._estimate import Estimate, estimate
+from jaxcube.tiling._file import as_document, load, save
+from jaxcube.tiling._platform import PlatformInfo
+from jaxcube.tiling._record import CubeTiling
+from jaxcube.tiling._rules import Violation
+from jaxcube.tiling.planner import Bounds, plan
+from jaxcube.tiling.vendor._enums import (
     CubeFormat,
     DataType,
     DequantType,
@@ -12,14 +18,7 @@ from jaxcube.tiling._enums import (
     TilingPolicy,
     TPosition,
 )
-from jaxcube.tiling._estimate import Estimate, estimate
-from jaxcube.tiling._file import as_document, load, save
-from jaxcube.tiling._plan import plan
-from jaxcube.tiling._platform import PlatformInfo
-from jaxcube.tiling._record import CubeTiling
-from jaxcube.tiling._request import Bounds
-from jaxcube.tiling._rules import Violation
-from jaxcube.tiling._tilers import BatchMatmulTiling, MatmulApiTiling, MultiCoreMatmulTiling
+from jaxcube.tiling.vendor._tilers import BatchMatmulTiling, MatmulApiTiling, MultiCoreMatmulTiling
 
 __all__ = [
     "BatchMatmulTiling",

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxcube.core.dtypes import SECTOR
 from jaxcube.core.integers import FRACTAL, Ints, ceil_div, round_up
 from jaxcube.tiling._chips import CONVERTS_IN_UB, OLDEST_FAMILIES
-from jaxcube.tiling._problem import SECTOR, Operand, Problem
+from jaxcube.tiling._problem import Operand, Problem, sides
 from jaxcube.tiling._record import CubeTiling
-from jaxcube.tiling._sides import sides
 
 ACCUMULATOR_BYTES = 4
 SCALE_WORD_BYTES = 8

@@ -3,18 +3,14 @@
 from typing import Any
 
 from jaxcube.tiling._buffers import BufferUse, buffers, derive
-from jaxcube.tiling._options import DEFAULT_CHIP, describe
-from jaxcube.tiling._platform import PlatformInfo
-from jaxcube.tiling._problem import Problem
+from jaxcube.tiling._platform import Chip
+from jaxcube.tiling._problem import DEFAULT_CHIP, Problem, describe
 from jaxcube.tiling._record import CubeTiling, as_record
 from jaxcube.tiling._rules import Violation, out_of_range, refuse, violations
 
 
 def check(
-    tiling: CubeTiling,
-    dtype: Any = "float16",
-    platform: PlatformInfo | str = DEFAULT_CHIP,
-    **options: Any,
+    tiling: CubeTiling, dtype: Any = "float16", platform: Chip = DEFAULT_CHIP, **options: Any
 ) -> list[Violation]:
     """Every rule that `tiling` breaks, with its numbers. An empty list means that it is legal.
 
@@ -27,30 +23,21 @@ def check(
 
 
 def require_legal(
-    tiling: CubeTiling,
-    dtype: Any = "float16",
-    platform: PlatformInfo | str = DEFAULT_CHIP,
-    **options: Any,
+    tiling: CubeTiling, dtype: Any = "float16", platform: Chip = DEFAULT_CHIP, **options: Any
 ) -> None:
     """Raise what `check` finds: a BufferOverflowError for an overflow, or else a ValueError."""
     refuse(check(tiling, dtype, platform, **options), "the tiling is illegal")
 
 
 def buffer_use(
-    tiling: CubeTiling,
-    dtype: Any = "float16",
-    platform: PlatformInfo | str = DEFAULT_CHIP,
-    **options: Any,
+    tiling: CubeTiling, dtype: Any = "float16", platform: Chip = DEFAULT_CHIP, **options: Any
 ) -> dict[str, BufferUse]:
     """Bytes needed and available in L1, L0A, L0B and L0C, and in BT and UB where they are used."""
     return buffers(tiling, well_formed(tiling, dtype, platform, options))
 
 
 def with_derived_sizes(
-    tiling: CubeTiling,
-    dtype: Any = "float16",
-    platform: PlatformInfo | str = DEFAULT_CHIP,
-    **options: Any,
+    tiling: CubeTiling, dtype: Any = "float16", platform: Chip = DEFAULT_CHIP, **options: Any
 ) -> CubeTiling:
     """`tiling` with shareL1Size, shareL0CSize, shareUbSize and transLength worked out afresh."""
     return derive(tiling, well_formed(tiling, dtype, platform, options))

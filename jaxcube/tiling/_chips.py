@@ -99,9 +99,15 @@ def find_chip(name: str) -> str | None:
     return _SPELLINGS.get(_spelling(name))
 
 
-def chips_starting_with(name: str) -> list[str]:
+def known_chip(name: str) -> str:
+    """Like `find_chip`, but a name that is not found is an error that lists the likely ones."""
+    if chip := find_chip(name):
+        return chip
     start = _spelling(name)
-    return [chip for chip in CHIPS if start and _spelling(chip).startswith(start)]
+    alike = [chip for chip in CHIPS if start and _spelling(chip).startswith(start)]
+    fault = f"the chip name {name!r} is ambiguous" if alike else f"unknown chip {name!r}"
+    choices = ", ".join(chip.removeprefix("Ascend") for chip in alike or CHIPS)
+    raise ValueError(f"{fault}: say one of {choices}")
 
 
 def family_of(name: str) -> str | None:

@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxcube.core.dtypes import SECTOR
 from jaxcube.core.integers import FRACTAL, Ints, ceil_div, round_up
 from jaxcube.tiling._buffers import column_bytes
-from jaxcube.tiling._problem import SECTOR, Problem
+from jaxcube.tiling._problem import Problem, Side, sides
+from jaxcube.tiling._record import shares_of
 from jaxcube.tiling._rules import core_grid
-from jaxcube.tiling._sides import Side, sides
 
 Floats = Any  # a float, or an array with one for each candidate
 
@@ -162,7 +163,8 @@ def _core_cycles(t: Any, w: Work) -> Floats:
 
 def turns(shares: Floats, used_cores: Ints, p: Problem) -> Floats:
     """How many of the shares the busiest cube computes, one after another."""
-    cubes = ceil_div(used_cores, 2) if p.launched_from_vector_cores else used_cores
+    from_vector_cores = p.cores > p.platform.cube_cores  # of which two share a cube
+    cubes = ceil_div(used_cores, 2) if from_vector_cores else used_cores
     return np.ceil(shares / np.minimum(cubes, p.platform.cube_cores))
 
 
@@ -178,10 +180,11 @@ class Cost(NamedTuple):
 
 def largest_share(t: Any, extents: Sequence[int]) -> tuple[Ints, ...]:
     """A record's share may exceed the product."""
-    return tuple(map(np.minimum, extents, (t.single_core_m, t.single_core_n, t.single_core_k)))
+    return tuple(map(np.minimum, extents, shares_of(t)))
 
 
-def cost(t: Any, p: Problem, extents: Sequence[int]) -> Cost:
+def cost(t: Any, p: Problem) -> Cost:
+    extents = p.extents(t)
     along_m, along_n, along_k = core_grid(t, extents)
     busiest = work(t, p, largest_share(t, extents), splits_k=along_k > 1)
     count = turns(1.0 * along_m * along_n * along_k, t.used_core_num, p)

@@ -1,11 +1,9 @@
-"""Small files, read and written whole."""
+"""Reads a tiling or a chip's .ini file whole."""
 
 import contextlib
 import os
 from collections.abc import Iterator
 from pathlib import Path
-
-from jaxcube.core.files import replacing
 
 _LARGEST_FILE = 2**20
 
@@ -21,9 +19,3 @@ def reading(path: str | os.PathLike[str]) -> Iterator[bytes]:
         yield raw
     except (ValueError, TypeError, RecursionError) as error:
         raise ValueError(f"{path}: {error}") from None
-
-
-def write(path: str | os.PathLike[str], raw: bytes) -> None:
-    """Replace a file in one step, so that a failure leaves the old one as it was."""
-    with replacing(path) as draft:
-        draft.write_bytes(raw)

@@ -10,10 +10,9 @@ import numpy as np
 
 from jaxcube.tiling._check import well_formed
 from jaxcube.tiling._cost import ROW_OVERHEAD, Cost, Work, cost, l0_is_double, largest_share, work
-from jaxcube.tiling._options import DEFAULT_CHIP
-from jaxcube.tiling._platform import PlatformInfo
-from jaxcube.tiling._problem import Problem
-from jaxcube.tiling._record import CubeTiling
+from jaxcube.tiling._platform import Chip
+from jaxcube.tiling._problem import DEFAULT_CHIP, Problem
+from jaxcube.tiling._record import CubeTiling, shares_of
 from jaxcube.tiling._rules import core_grid
 
 _WORTH_SAYING = 0.1  # of the time
@@ -43,18 +42,15 @@ class Estimate:
 
 
 def estimate(
-    tiling: CubeTiling,
-    dtype: Any = "float16",
-    platform: PlatformInfo | str = DEFAULT_CHIP,
-    **options: Any,
+    tiling: CubeTiling, dtype: Any = "float16", platform: Chip = DEFAULT_CHIP, **options: Any
 ) -> Estimate:
     """Model the whole product under `tiling`, legal or not. `options` are as for `check`.
 
     If there are more shares than cores, the cores take them in turn.
     """
     problem = well_formed(tiling, dtype, platform, options)
-    m, n, k = extents = problem.extents(tiling)
-    c = cost(tiling, problem, extents)
+    m, n, k = problem.extents(tiling)
+    c = cost(tiling, problem)
     w = c.busiest
     per_share = {"gm_to_l1": w.load, "l1_to_l0": w.l0_load, "cube": w.cube, "write_out": w.write}
     units = {unit: round(cycles * c.turns) for unit, cycles in per_share.items()}
@@ -77,10 +73,10 @@ def estimate(
 
 def _bytes_of_all_cores(t: CubeTiling, problem: Problem) -> dict[str, int]:
     """Along each axis all shares are alike but the last, so there are eight kinds of share."""
-    extents, shares = problem.extents(t), (t.single_core_m, t.single_core_n, t.single_core_k)
+    extents = problem.extents(t)
     axes = [  # of pairs: a size, and how many shares have it
         ((share, count - 1), (extent - share * (count - 1), 1))
-        for extent, share, count in zip(extents, shares, core_grid(t, extents), strict=True)
+        for extent, share, count in zip(extents, shares_of(t), core_grid(t, extents), strict=True)
     ]
     kinds = np.array(list(itertools.product(*axes)))
     w = work(t, problem, tuple(kinds[..., 0].T))

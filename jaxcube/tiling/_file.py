@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from jaxcube.core.dtypes import parse_dtype
-from jaxcube.tiling._disk import reading, write
-from jaxcube.tiling._options import describe
+from jaxcube.core.files import replacing
+from jaxcube.tiling._disk import reading
 from jaxcube.tiling._platform import PlatformInfo
+from jaxcube.tiling._problem import describe
 from jaxcube.tiling._record import CubeTiling, as_record
 
 _FORMAT_VERSION = 1
@@ -22,10 +23,11 @@ def save(path: str | os.PathLike[str], tiling: CubeTiling, **options: Any) -> No
 
     If the write fails, a file that was at `path` stays as it was.
     """
+    raw = as_record(tiling).to_bytes()
     if _is_json(path):
-        write(path, json.dumps(as_document(tiling, **options), indent=2).encode() + b"\n")
-    else:
-        write(path, as_record(tiling).to_bytes())
+        raw = json.dumps(as_document(tiling, **options), indent=2).encode() + b"\n"
+    with replacing(path) as draft:
+        draft.write_bytes(raw)
 
 
 def load(path: str | os.PathLike[str]) -> tuple[CubeTiling, dict[str, Any]]:
@@ -86,5 +88,7 @@ def _from_document(document: Any) -> tuple[CubeTiling, dict[str, Any]]:
         raise ValueError(f'"problem" must be an object of options, got {options!r}')
     if isinstance(options.get("platform"), dict):
         options["platform"] = PlatformInfo(**options["platform"])
+    elif "platform" in options:
+        PlatformInfo.named(options["platform"])  # a file may name a chip, but no other file
     describe(**options)
     return CubeTiling.from_dict(document["tiling"]), options

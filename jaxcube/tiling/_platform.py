@@ -1,12 +1,15 @@
 """A chip as the tiling functions see it: by name, from the vendor's .ini file, or by hand."""
 
+import configparser
 import dataclasses
 import functools
 import os
+import textwrap
 from typing import Any, Self
 
 import numpy as np
 
+from jaxcube.core.arguments import one_of
 from jaxcube.core.dtypes import parse_dtype
 from jaxcube.core.integers import INT32_MAX, integer
 from jaxcube.tiling._chips import (
@@ -14,12 +17,12 @@ from jaxcube.tiling._chips import (
     CUBE_RATES,
     HF32_MANTISSA_BITS,
     TYPICAL_CHIP,
-    chips_starting_with,
+    family_of,
     find_chip,
+    known_chip,
     likely_family,
 )
 from jaxcube.tiling._disk import reading
-from jaxcube.tiling._ini import platform_fields
 
 _LIKE_THE_CHIP: Any = None
 _MOST_CORES = 1024
@@ -64,9 +67,7 @@ class PlatformInfo:
         name = getattr(self.soc_version, "name", self.soc_version)  # a SocVersion is welcome
         if not isinstance(name, str) or not name.strip() or not name.isprintable():
             raise TypeError(f"soc_version must be a name such as 'Ascend910B2', got {name!r}")
-        family = str(self.family or likely_family(name))
-        if family not in TYPICAL_CHIP:
-            raise ValueError(f"family must be one of {', '.join(TYPICAL_CHIP)}; got {family!r}")
+        family = one_of("family", self.family or likely_family(name), TYPICAL_CHIP)
         chip = CHIPS[find_chip(name) or TYPICAL_CHIP[family]]
         object.__setattr__(self, "soc_version", name)
         object.__setattr__(self, "family", family)
@@ -77,6 +78,17 @@ class PlatformInfo:
             low = 0 if field in _MAY_BE_ZERO else 1
             high = _MOST_CORES if field.endswith("cores") else INT32_MAX
             object.__setattr__(self, field, integer(field, value, low, high))
+
+    @staticmethod
+    def of(chip: "Chip") -> "PlatformInfo":
+        """The chip that a name, the path of an `.ini` file or a PlatformInfo stands for."""
+        if isinstance(chip, PlatformInfo):
+            return chip
+        if isinstance(chip, str) and not chip.lower().endswith(".ini"):
+            return _named(chip)
+        if isinstance(chip, str | os.PathLike):
+            return PlatformInfo.from_ini(chip)
+        raise TypeError(f"platform must be a name, an .ini file or a PlatformInfo, got {chip!r}")
 
     @staticmethod
     def names() -> tuple[str, ...]:
@@ -94,7 +106,7 @@ class PlatformInfo:
     def from_ini(cls, path: str | os.PathLike[str]) -> Self:
         """Read one of the `platform_config/*.ini` files that CANN installs."""
         with reading(path) as raw:
-            return cls(**platform_fields(raw))
+            return cls(**_ini_fields(raw))
 
     @property
     def usable_l1_size(self) -> int:
@@ -115,19 +127,71 @@ class PlatformInfo:
         return HF32_MANTISSA_BITS.get(self.family)
 
 
-def as_platform(platform: PlatformInfo | str) -> PlatformInfo:
-    if isinstance(platform, PlatformInfo):
-        return platform
-    if isinstance(platform, str):
-        return PlatformInfo.named(platform)
-    raise TypeError(f"platform must be a PlatformInfo or a chip's name, got {platform!r}")
+Chip = str | os.PathLike[str] | PlatformInfo
 
 
 @functools.cache
 def _named(name: str) -> PlatformInfo:
-    if chip := find_chip(name):
-        return PlatformInfo(chip, **CHIPS[chip])
-    alike = chips_starting_with(name)
-    fault = f"the chip name {name!r} is ambiguous" if alike else f"unknown chip {name!r}"
-    choices = ", ".join(chip.removeprefix("Ascend") for chip in alike or CHIPS)
-    raise ValueError(f"{fault}: say one of {choices}")
+    chip = known_chip(name)
+    return PlatformInfo(chip, **CHIPS[chip])
+
+
+def _ini_fields(raw: bytes) -> dict[str, Any]:
+    """The arguments of a PlatformInfo. What the file leaves out is None."""
+    ini = _parse_ini(raw)
+
+    def text(section: str, key: str, required: bool = False) -> str:
+        value = (ini.get(section, key, fallback="") or "").strip("\"'")
+        if required and not value:
+            raise ValueError(f"the key {key} is missing from the section [{section}]")
+        return value
+
+    def number(section: str, key: str, required: bool = False) -> int | None:
+        value = text(section, key, required)
+        if value and not value.isdecimal():
+            raise ValueError(f"{key} in [{section}] must be a whole number, got {value!r}")
+        return int(value) if value else None
+
+    name = text("version", "SoC_version", required=True)
+    # The short name settles the family: the full name "Ascend910B" is a first-generation chip.
+    short_name = text("version", "Short_SoC_version", required=not find_chip(name))
+    family = family_of(short_name or name)
+    if family is None:
+        raise ValueError(
+            f"Short_SoC_version {short_name!r} is not a family that jaxcube models: "
+            "910, 910B, 910_93, 310P, 310B or 950"
+        )
+    split = text("SoCInfo", "core_type_list").replace(" ", "") == "CubeCore,VectorCore"
+    cubes, vectors = ("cube_core_cnt", "vector_core_cnt") if split else ("ai_core_cnt",) * 2
+    fields = {
+        "soc_version": name,
+        "family": family,
+        "reserved_size": CHIPS[TYPICAL_CHIP[family]]["reserved_size"],
+        "cube_cores": number("SoCInfo", cubes, required=True),
+        "vector_cores": number("SoCInfo", vectors, required=True),
+        "l2_size": number("SoCInfo", "l2_size"),
+        "clock_mhz": number("AICoreSpec", "cube_freq"),
+        "bt_size": number("AICoreSpec", "bt_size"),
+        "fixpipe_size": number("AICoreSpec", "fb0_size"),
+    }
+    for key in ("l1_size", "l0_a_size", "l0_b_size", "l0_c_size", "ub_size"):
+        fields[key.replace("l0_", "l0")] = number("AICoreSpec", key, required=True)
+    # The 910B's files give twice the L1 to L0 rates that its documentation and timings show.
+    to_l0 = () if family == "910B" else ("l1_to_l0_a_rate", "l1_to_l0_b_rate")
+    for key in ("l2_read_rate", "l2_write_rate", "ddr_rate", *to_l0):
+        fields[key.replace("l0_", "l0")] = number("AICoreMemoryRates", key)
+    return fields
+
+
+def _parse_ini(raw: bytes) -> configparser.ConfigParser:
+    ini = configparser.ConfigParser(
+        interpolation=None, strict=False, allow_no_value=True, inline_comment_prefixes=("#", ";")
+    )
+    # Keys and values are ASCII, whatever the comments are in. An indented line is one of its own,
+    # where the parser would add it to the value above.
+    lines = raw.decode("utf-8-sig", errors="replace").splitlines()
+    try:
+        ini.read_file((" ".join(line.split()) for line in lines), source=".ini")
+    except configparser.Error as error:
+        raise ValueError(textwrap.shorten(str(error), 200)) from None
+    return ini

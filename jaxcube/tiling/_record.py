@@ -1,6 +1,7 @@
 """The record that a host tiler hands to a matmul kernel: Ascend C's TCubeTiling."""
 
 import dataclasses
+import operator
 import struct
 from collections.abc import Mapping
 from typing import Any, Self
@@ -9,6 +10,8 @@ from jaxcube.core.integers import INT32_MAX, integer
 
 _LAYOUT = struct.Struct("<50i")
 INT32_MIN = -INT32_MAX - 1
+SHARES = ("single_core_m", "single_core_n", "single_core_k")
+shares_of = operator.attrgetter(*SHARES)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from jaxcube.core.dtypes import SECTOR
 from jaxcube.core.errors import BufferOverflowError, UnsupportedError
 from jaxcube.core.integers import FRACTAL, Ints, ceil_div
 from jaxcube.tiling._buffers import buffers, column_bytes, l1_block_bytes
-from jaxcube.tiling._problem import SECTOR, Problem
-from jaxcube.tiling._record import C_NAMES, CubeTiling
-from jaxcube.tiling._sides import Side, sides
+from jaxcube.tiling._problem import Problem, Side, sides
+from jaxcube.tiling._record import C_NAMES, CubeTiling, shares_of
 
 _LONGEST_PLAIN_ROW = 65535  # elements; a longer inner axis needs the kernel's intrinsicsCheck
 _POSITIVE = (
@@ -110,13 +110,18 @@ def _multiple(rule: str, name: str, value: int, of: int, why: str = "") -> Itera
         yield Violation(rule, f"{name} is {value}, but must be a multiple of {of} {why}".strip())
 
 
+def base_multiples(problem: Problem) -> tuple[tuple[str, str, int], ...]:
+    """For each side of the base block: a rule, the side's name, and what must divide it."""
+    return ("A1", "baseM", FRACTAL), ("A1", "baseN", FRACTAL), ("A2", "baseK", problem.k_multiple)
+
+
 def _base_block(t: CubeTiling, problem: Problem) -> Iterator[Violation]:
-    yield from _multiple("A1", "baseM", t.base_m, FRACTAL)
-    yield from _multiple("A1", "baseN", t.base_n, FRACTAL)
     why = f"for {problem.b.bits}-bit inputs"
     if problem.k_multiple > problem.b.c0:
         why += " when A is transposed or B is not"
-    yield from _multiple("A2", "baseK", t.base_k, problem.k_multiple, why)
+    bases = (t.base_m, t.base_n, t.base_k)
+    for (rule, name, multiple), base in zip(base_multiples(problem), bases, strict=True):
+        yield from _multiple(rule, name, base, multiple, why if rule == "A2" else "")
 
 
 def _operands(t: CubeTiling, problem: Problem) -> Iterator[Violation]:
@@ -230,7 +235,7 @@ def _l1_tiles(t: CubeTiling, problem: Problem) -> Iterator[Violation]:
 
 def core_grid(t: Any, extents: Sequence[int]) -> tuple[Ints, ...]:
     """Into how many shares the tiling cuts M, N and K."""
-    return tuple(map(ceil_div, extents, (t.single_core_m, t.single_core_n, t.single_core_k)))
+    return tuple(map(ceil_div, extents, shares_of(t)))
 
 
 def _core_grid(t: CubeTiling, problem: Problem) -> Iterator[Violation]:

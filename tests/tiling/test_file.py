@@ -38,12 +38,13 @@ def test_files_round_trip(tmp_path):
         ("[1]", "expected fields such as"),
         ('{"format_version": 2, "tiling": {}}', "format_version is 2"),
         ('{"problem": {"bias": "no"}, "tiling": {}}', "bias must be True or False"),
+        ('{"problem": {"platform": "a.ini"}, "tiling": {}}', "unknown chip 'a.ini'"),
         ('{"format_version": 1}', 'no "tiling"'),
         ('{"M": 1, "M": 2}', "'M' is given twice"),
         ("[" * 10**5, "recursion|overflow|Expecting"),
         (" " * 2**20 + "{}", "more than 1 MiB"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_bad_json(tmp_path, text, message):
     (tmp_path / "t.json").write_text(text)

@@ -3,7 +3,7 @@ import re
 
 import pytest
 
-from jaxcube.tiling import PlatformInfo, SocVersion
+from jaxcube.tiling import PlatformInfo, SocVersion, plan
 
 
 @pytest.mark.parametrize(
@@ -112,6 +112,15 @@ def test_ini_indented_and_with_comments_in_gbk(ini_text, tmp_path):
     text = ini_text.replace("memory_size=\n", "bare_key\n").replace("\nl", "\n    l")
     (tmp_path / "a.ini").write_bytes(text.encode("gbk"))
     assert PlatformInfo.from_ini(tmp_path / "a.ini") == PlatformInfo.named("910B3")
+
+
+def test_one_call_takes_a_name_a_file_or_a_platform(ini_text, tmp_path):
+    path, chip = tmp_path / "a.INI", PlatformInfo.named("910B3")
+    path.write_text(ini_text, "utf-8")
+    assert {PlatformInfo.of(given) for given in ("910b3", path, str(path), chip)} == {chip}
+    assert plan(512, 512, 512, platform=path) == plan(512, 512, 512, platform=chip)
+    with pytest.raises(TypeError, match=r"a name, an \.ini file or a PlatformInfo, got 910"):
+        PlatformInfo.of(910)
 
 
 def test_ini_with_quoted_values(ini_text, tmp_path):

@@ -7,13 +7,13 @@ from typing import Any, Self
 
 import numpy as np
 
+from jaxcube.core.arguments import flag
 from jaxcube.core.integers import FRACTAL, INT32_MAX, Ints, integer, round_up
 from jaxcube.tiling._buffers import ACCUMULATOR_BYTES, block_bytes
 from jaxcube.tiling._chips import OLDEST_FAMILIES
-from jaxcube.tiling._options import flag
 from jaxcube.tiling._problem import Operand, Problem
+from jaxcube.tiling._rules import base_multiples
 
-AXES = ("M", "N", "K")
 _MOST_IN_L1 = 2**28  # bytes; far past any chip, and safe to count in the record's int32 fields
 
 
@@ -88,10 +88,9 @@ class Request:
 
 
 def base_bounds(problem: Problem, asked: Sequence[Size]) -> tuple[Bounds, ...]:
-    multiples, rules = (FRACTAL, FRACTAL, problem.k_multiple), ("A1", "A1", "A2")
     return tuple(
-        _as_bounds(f"base_{axis.lower()}", size).aligned(multiple, f"base{axis}", rule)
-        for axis, size, multiple, rule in zip(AXES, asked, multiples, rules, strict=True)
+        _as_bounds(f"base_{name[-1].lower()}", size).aligned(multiple, name, rule)
+        for size, (rule, name, multiple) in zip(asked, base_multiples(problem), strict=True)
     )
 
 
@@ -101,7 +100,7 @@ def share_bounds(
     """The shares that a core may get. Rule A4 is left to `check` where the caller fixed one."""
     shares = []
     for axis, extent, size, base, multiple in zip(
-        AXES, extents, asked, bases, _cut_multiples(problem), strict=True
+        "MNK", extents, asked, bases, _cut_multiples(problem), strict=True
     ):
         name, bounds = f"singleCore{axis}", _as_bounds(f"single_{axis.lower()}", size)
         if extent <= multiple or (axis == "K" and not _may_split_k(problem)):  # it stays whole

@@ -1,11 +1,19 @@
-"""Base blocks that suit a core's share and fit L0."""
+"""Candidate tilings: ways to share a product among the cores, and base blocks that suit a share.
+
+Candidates are the rows of a table, which has one int64 array for each field of a CubeTiling that
+has been chosen so far. One pass of the cost model over those arrays prices thousands of them.
+"""
 
 import itertools
 import math
+from collections.abc import Sequence
+from types import SimpleNamespace
+from typing import Any
 
 import numpy as np
 
-from jaxcube.core.integers import Ints, round_up
+from jaxcube.core.dtypes import SECTOR
+from jaxcube.core.integers import FRACTAL, Ints, ceil_div, even_piece, round_up
 from jaxcube.tiling._buffers import (
     ACCUMULATOR_BYTES,
     SCALE_WORD_BYTES,
@@ -15,14 +23,46 @@ from jaxcube.tiling._buffers import (
     uses_bias_table,
 )
 from jaxcube.tiling._chips import CONVERTS_IN_UB
-from jaxcube.tiling._problem import SECTOR
-from jaxcube.tiling._request import Bounds, Request
-from jaxcube.tiling._table import SHARES, Table, cross, distinct, evenly, shares_within
+from jaxcube.tiling._cost import largest_share, turns
+from jaxcube.tiling._record import SHARES
+from jaxcube.tiling.planner._request import Bounds, Request
 
+Table = dict[str, np.ndarray]
+
+_MOST_GRIDS = 48
+_MOST_CUTS = 64  # the cores of the largest real chip
+# Rough times, in units of that of reading one element.
+_MULTIPLY_ADDS_A_READ, _READS_A_WRITE = 85, 2
 # Rows of the greatest baseM and baseN to try.
 _LADDER = (16, 32, 48, 64, 80, 96, 128, 160, 192, 256, 320, 384, 512, 1024)
 FEW_BLOCKS = np.array([(128, 256), (256, 128), (128, 128), (256, 256)]).T
 MANY_BLOCKS = np.array(list(itertools.product(_LADDER, _LADDER))).T
+
+
+def core_grids(request: Request) -> Table:
+    """The shares, and the cores that they use, which leave the busiest core the least to do."""
+    cores, extents = request.problem.cores, request.extents
+    most_shares = float(cores)
+    if request.problem.caller_loops:
+        most_shares *= math.prod(map(ceil_div, extents, (b.high for b in request.shares)))
+    cuts = np.arange(1, min(cores, _MOST_CUTS) + 1)
+    cuts = np.concatenate([cuts, cores // cuts])  # with more cores, one axis may take the rest
+
+    table: Table = {"shares": np.ones(1)}
+    for name, extent, bounds in zip(SHARES, extents, request.shares, strict=True):
+        even = ceil_div(extent, cuts)
+        on_fractals = np.minimum(round_up(even, FRACTAL), extent)
+        sizes = sorted({*bounds.clip(np.concatenate([even, on_fractals])).tolist()})
+        table, size = cross(table, np.array(sizes))
+        table |= {name: size, "shares": table["shares"] * ceil_div(extent, size)}
+        table = select(table, table["shares"] <= most_shares)
+
+    shares = table.pop("shares")
+    table["used_core_num"] = used = np.minimum(shares, cores).astype(np.int64)
+    m, n, k = (table[name].astype(float) for name in SHARES)
+    one_share = k * (m + n) + m * n * (k / _MULTIPLY_ADDS_A_READ + _READS_A_WRITE)
+    burden = one_share * turns(shares, used, request.problem)
+    return select(table, np.argsort(burden, kind="stable")[:_MOST_GRIDS])
 
 
 def with_blocks(grids: Table, request: Request, sizes: np.ndarray) -> Table:
@@ -82,4 +122,30 @@ def _block_size(share: Ints, most: Ints, bounds: Bounds, padding: int = 1) -> In
     most, padded = np.minimum(most, bounds.high), math.lcm(bounds.multiple, padding)
     unit = np.where(most >= padded, padded, bounds.multiple)
     most = np.maximum(most // unit * unit, bounds.low)
-    return bounds.clip(np.where(share <= most, share, round_up(evenly(share, most), unit)))
+    return bounds.clip(np.where(share <= most, share, round_up(even_piece(share, most), unit)))
+
+
+def shares_within(table: Table, extents: Sequence[int]) -> tuple[Ints, ...]:
+    return largest_share(SimpleNamespace(**table), extents)
+
+
+def length(table: Table) -> int:
+    return len(next(iter(table.values())))
+
+
+def select(table: Table, rows: Any) -> Table:
+    return {field: column[rows] for field, column in table.items()}
+
+
+def cross(table: Table, options: np.ndarray) -> tuple[Table, np.ndarray]:
+    """Each row once for each option, and beside them the options, which lie along the last axis."""
+    repeated = {field: column.repeat(options.shape[-1]) for field, column in table.items()}
+    return repeated, np.tile(options, length(table))
+
+
+def distinct(table: Table, key: Sequence[str]) -> Table:
+    """The first row of each set that agrees in the fields of `key`, in the table's order."""
+    columns = np.array([table[field] for field in key])
+    order = np.lexsort(columns)
+    is_first = np.diff(columns[:, order], prepend=-1).any(axis=0)
+    return select(table, np.sort(order[is_first]))

@@ -1,4 +1,4 @@
-"""How the planner ranks candidates.
+"""The planner's search: core grid, then base block, then L1 tiles, keeping the best at each stage.
 
 The published timings leave open how well a kernel overlaps its units, and what part of a load's
 time goes to latency. A plan that wins only under one answer is a gamble. So each candidate is
@@ -6,18 +6,35 @@ timed under the model and under cruder readings of the same timings, and the win
 that is never far behind the best.
 """
 
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
 from jaxcube.core.integers import FRACTAL, Ints
-from jaxcube.tiling._buffers import conversion_bytes
+from jaxcube.tiling._buffers import SCALE_WORD_BYTES, buffers, conversion_bytes
 from jaxcube.tiling._chips import CONVERTS_IN_UB
 from jaxcube.tiling._cost import Cost, Floats, Work, cost, l0_is_double
-from jaxcube.tiling._problem import Problem
-from jaxcube.tiling._request import Request
-from jaxcube.tiling._sides import sides
+from jaxcube.tiling._problem import Problem, sides
+from jaxcube.tiling._record import SHARES
+from jaxcube.tiling._rules import keeps_tile_rules
+from jaxcube.tiling.planner._candidates import (
+    FEW_BLOCKS,
+    MANY_BLOCKS,
+    Table,
+    core_grids,
+    cross,
+    distinct,
+    length,
+    select,
+    with_base_k,
+    with_blocks,
+)
+from jaxcube.tiling.planner._l1_tiles import FEW_RECIPES, MANY_RECIPES, Recipes, l1_tiles
+from jaxcube.tiling.planner._request import Request
 
+_GRIDS_KEPT, _BLOCKS_KEPT = 6, 12
+_BASE_K_DIVISORS = np.array([1, 2, 4])
 # A fit with no cost for each row: 85 of the 110 bytes a cycle, and 200 cycles a transfer.
 _PLAIN_EFFICIENCY, _PLAIN_LATENCY = 85 / 110, 200
 _CAUTION = 6  # the power of each shortfall: the higher, the more the worst one decides
@@ -28,9 +45,54 @@ _SINGLE_BUFFER_MARGIN, _STALL_MARGIN, _RAGGED_CUT_MARGIN = 0.005, 0.1, 0.01
 _RAGGED_ROW_MARGIN, _ROW_BITS = 0.01, 8 * 256
 
 
-def score(t: Any, request: Request, legal: np.ndarray) -> np.ndarray:
+def search(request: Request) -> dict[str, int] | None:
+    """The chosen fields of the best tiling found, or None if none is legal."""
+
+    def ranked_blocks(grids: Table, sizes: np.ndarray) -> Table | None:
+        blocks = with_base_k(with_blocks(grids, request, sizes), request)
+        return _ranked(blocks, request, FEW_RECIPES)
+
+    grids = core_grids(request)
+    if not length(grids):
+        return None
+    # A small L1 may hold none of the few blocks. The grids then stay in their own order.
+    if length(grids) > _GRIDS_KEPT and (rough := ranked_blocks(grids, FEW_BLOCKS)):
+        grids = distinct(rough, SHARES)
+    blocks = ranked_blocks(select(grids, slice(_GRIDS_KEPT)), MANY_BLOCKS)
+    if blocks is None:
+        return None
+    finalists, divisor = cross(select(blocks, slice(_BLOCKS_KEPT)), _BASE_K_DIVISORS)
+    best = _ranked(with_base_k(finalists, request, divisor), request, MANY_RECIPES) or blocks
+    return {field: int(column[0]) for field, column in best.items()}
+
+
+def _ranked(table: Table, request: Request, recipes: Recipes) -> Table | None:
+    """The candidates that some recipe makes legal, best first, each with its best L1 tiles."""
+    tiles = l1_tiles(table, request, recipes)
+    t = SimpleNamespace(**request.given_fields | table | tiles)
+    legal = _is_legal(t, request.problem)
+    if not legal.any():
+        return None
+    scores = _score(t, request, legal)
+    rows = np.argsort(scores.min(axis=0), kind="stable")[: legal.any(axis=0).sum()]
+    return select(table, rows) | select(tiles, (scores.argmin(axis=0)[rows], rows))
+
+
+def _is_legal(t: Any, problem: Problem) -> np.ndarray:
+    """Tries only the rules that a candidate does not keep by its making."""
+    use = buffers(t, problem)
+    legal = keeps_tile_rules(t, problem)
+    for needed, available in use.values():
+        legal &= needed <= available
+    if problem.per_column_scale and not problem.b.in_l1:  # leave room for a whole tile's scales
+        more_scales = (t.step_n - 1) * t.base_n * SCALE_WORD_BYTES
+        legal &= use["L1"].needed + more_scales <= use["L1"].available
+    return legal
+
+
+def _score(t: Any, request: Request, legal: np.ndarray) -> np.ndarray:
     """Lower is better, and infinite where not `legal`. Scores compare only within one table."""
-    c = cost(t, request.problem, request.extents)
+    c = cost(t, request.problem)
     w = c.busiest
     slack = _SLACK_WEIGHT * (w.load + w.l0_load + w.cube + w.write)
     ddr = np.where(legal, c.ddr, np.inf)

@@ -5,14 +5,15 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from jaxcube.core.arguments import flag
 from jaxcube.core.integers import ceil_div, integer
 from jaxcube.tiling._buffers import derive
-from jaxcube.tiling._options import DEFAULT_CHIP, describe, flag, sizes
-from jaxcube.tiling._platform import PlatformInfo
+from jaxcube.tiling._platform import Chip
+from jaxcube.tiling._problem import DEFAULT_CHIP, describe, sizes
 from jaxcube.tiling._record import CubeTiling
-from jaxcube.tiling._request import Request, Size, base_bounds, buffer_copies, share_bounds
 from jaxcube.tiling._rules import overflows, refuse, violations
-from jaxcube.tiling._search import search
+from jaxcube.tiling.planner._request import Request, Size, base_bounds, buffer_copies, share_bounds
+from jaxcube.tiling.planner._search import search
 
 
 def plan(
@@ -20,7 +21,7 @@ def plan(
     n: int,
     k: int,
     dtype: Any = "float16",
-    platform: PlatformInfo | str = DEFAULT_CHIP,
+    platform: Chip = DEFAULT_CHIP,
     cores: int | None = None,
     *,
     split_k: bool = False,
@@ -43,7 +44,7 @@ def plan(
 
     Args:
       dtype: of A and B; a dtype or a name such as "fp16".
-      platform: a PlatformInfo or a chip's name.
+      platform: a chip's name, the path of its .ini file, or a PlatformInfo.
       cores: the most cores to use; by default all cube cores. More than that, up to the count of
         vector cores, means a launch from the vector cores, of which two share a cube.
       split_k: lets cores share K, and sum by atomic adds into a zeroed result. K stays whole

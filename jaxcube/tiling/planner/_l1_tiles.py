@@ -12,11 +12,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxcube.core.integers import Ints, ceil_div
+from jaxcube.core.integers import Ints, ceil_div, even_piece
 from jaxcube.tiling._buffers import l1_block_bytes, l1_room
 from jaxcube.tiling._problem import Operand
-from jaxcube.tiling._request import Request
-from jaxcube.tiling._table import Table, evenly, shares_within
+from jaxcube.tiling.planner._candidates import Table, shares_within
+from jaxcube.tiling.planner._request import Request
 
 
 class Recipes(NamedTuple):
@@ -106,7 +106,7 @@ def _streamed(a: _Blocks, b: _Blocks, room: Ints, recipes: np.ndarray) -> tuple[
     # A unit is `ratio_a` blocks of A and `ratio_b` of B. The tiles are `length` units.
     unit = copies_a * ratio_a * a.size + copies_b * ratio_b * b.size
     units = ceil_div(a.along_k, np.maximum(ratio_a, ratio_b))
-    length = evenly(units, ceil_div(np.minimum(room // unit, units), divisor))
+    length = even_piece(units, ceil_div(np.minimum(room // unit, units), divisor))
     return (
         _tile(1, np.minimum(length * ratio_a, a.along_k), copies_a),
         _tile(1, np.minimum(length * ratio_b, b.along_k), copies_b),
@@ -118,14 +118,14 @@ def _held(held: _Blocks, other: _Blocks, room: Ints, recipes: np.ndarray) -> tup
     copies = held.copies or preferred
     strip = copies * held.along_k * held.size  # one block wide, and all of K
     strips = np.minimum((room - 2 * other.size) // strip, held.across)
-    step = evenly(held.across, ceil_div(strips, divisor))
+    step = even_piece(held.across, ceil_div(strips, divisor))
 
     room = room - step * strip
     other_copies = other.copies or 1 + (2 * other.size <= room)
     blocks = np.minimum(room // (other_copies * other.size), other.across * other.along_k)
     blocks = ceil_div(blocks, other_divisor)
-    other_step = evenly(other.across, blocks // other.along_k)
+    other_step = even_piece(other.across, blocks // other.along_k)
     return (
         _tile(step, held.along_k, copies),
-        _tile(other_step, evenly(other.along_k, blocks), other_copies),
+        _tile(other_step, even_piece(other.along_k, blocks), other_copies),
     )
