@@ -4,4 +4,5 @@ from pathlib import Path
 
 from jaxcube.cli import app
 
-app(["compare", str(Path(__file__).parent)])
+# The kernel test saves only the scales. If it is made to save the codes, they are checked too.
+app(["compare", str(Path(__file__).parent), "--allow-missing", "codes"])

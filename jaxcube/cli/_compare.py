@@ -30,7 +30,7 @@ def compare(
         str | None,
         Option(
             help=f"{', '.join(jaxcube.golden.RULES)}. By default the manifest's; for two files, "
-            "matmul for floats and otherwise exact.",
+            "codes for FP8, matmul for wider floats and otherwise exact.",
             rich_help_panel=_RULES,
         ),
     ] = None,
@@ -60,6 +60,10 @@ def compare(
     ignore_age: Annotated[
         bool, Option("--ignore-age", help="Accept an output that is older than the manifest.")
     ] = False,
+    allow_missing: Annotated[
+        list[str] | None,
+        Option(metavar="OUTPUT", help="An output that the kernel does not save, such as codes."),
+    ] = None,
     plot: Annotated[
         Path | None, Option(metavar="FILE", help="Draw the mismatch map, as .png, .svg or .pdf.")
     ] = None,
@@ -82,6 +86,7 @@ def compare(
         core=core,
         show=show,
         ignore_age=ignore_age,
+        allow_missing=allow_missing or (),
     )
     typer.echo(report.to_json() if json else report)
     if plot:

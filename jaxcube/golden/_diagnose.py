@@ -24,8 +24,9 @@ def diagnose(rule: Rule, evidence: Evidence) -> list[Fault]:
     if evidence.in_guard:
         text = f"guard overwritten: {evidence.in_guard} of the zeros after the result are not zero"
         faults.append(Fault("overrun", text))
-    if not evidence.sample.size:
-        return faults
+    if not evidence.sample.size:  # no one element is to blame
+        rounding = _rounding(rule.subject, rule.sample)
+        return [rounding, *faults] if rounding else faults
     tail = unwritten_tail(rule.subject.actual, evidence)
     if not tail and (fault := next(_whole_file_faults(_Probe(rule, evidence.sample)), None)):
         return [fault, *faults]

@@ -83,19 +83,24 @@ class Evidence:
         self.in_guard += index.size - inside.size
         if not inside.size:
             return
-        self.sample = _thinned(np.concatenate([self.sample, _thinned(inside)]))
+        self.sample = thinned(np.concatenate([self.sample, thinned(inside)]))
         rows, columns = quick_divmod(inside, self.layout.matrix[1])
         for tally in (self.map, self.tiles, self.cores):
             if tally:
                 tally.add(rows, columns)
 
 
-def _thinned(index: np.ndarray) -> np.ndarray:
+def thinned(index: np.ndarray, size: int = _SAMPLE) -> np.ndarray:
     """The indices with the smallest hashes: an even sample, whatever order they came in."""
-    if index.size <= _SAMPLE:
+    if index.size <= size:
         return index
-    hashes = (index + 1).view(np.uint64) * _GOLDEN_RATIO
-    return index[hashes < np.partition(hashes, _SAMPLE)[_SAMPLE]]
+    hashes = hashed(index)
+    return index[hashes < np.partition(hashes, size)[size]]
+
+
+def hashed(numbers: np.ndarray) -> np.ndarray:
+    """Of 64-bit integers."""
+    return (numbers + 1).view(np.uint64) * _GOLDEN_RATIO
 
 
 def _grid(matrix: tuple[int, ...], block: tuple[int, ...]) -> tuple[int, ...]:

@@ -29,6 +29,7 @@ def judge(name: str, rule: Rule, tile: Block, core: Block, show: int) -> Result:
         found = rule.differences(window)
         errors.add(found)
         evidence.add(found.index[rule.mismatches(found)])
+    evidence.add(rule.late_mismatches())
     reasons = rule.objections(errors, evidence.count)
     return Result(
         name,

@@ -41,7 +41,8 @@ class Output:
     """A file that the kernel should write, with its golden and its default rule.
 
     `tile` and `core` are the rows and columns of a base block and of one core's share, where
-    known. `scales` names the output that holds the block scales of FP4 codes.
+    known. `scales` names the output that holds the block scales of FP4 codes. `optional` marks one
+    that upstream's harness does not save; its absence still fails unless the user allows it.
     """
 
     name: str

@@ -12,7 +12,7 @@ import numpy as np
 from jaxcube.core.integers import ceil_div
 from jaxcube.golden._manifest import Manifest, size_flaw
 from jaxcube.golden._report import Fault
-from jaxcube.golden._storage import Layout, RawFile, nibbles, wide
+from jaxcube.golden._storage import Elements, Layout, RawFile, nibbles, wide
 
 _CORNER = 16  # tokens, or rows and columns
 _LONGEST_SUM = 1 << 16
@@ -22,9 +22,9 @@ Estimates = dict[str, np.ndarray]  # by reading; each is right but for a constan
 
 
 @np.errstate(all="ignore")
-def misread_input(folder: Path, manifest: Manifest, actual: RawFile) -> tuple[Fault, ...]:
+def misread_input(folder: Path, manifest: Manifest, actual: Elements) -> tuple[Fault, ...]:
     inputs = [RawFile(folder / f.path, f.layout) for f in manifest.files if f.role == "input"]
-    if any(size_flaw(file.path, file.layout) for file in inputs):
+    if not isinstance(actual, RawFile) or any(size_flaw(file.path, file.layout) for file in inputs):
         return ()
     try:
         reading = _likeliest_reading(manifest, inputs, actual)

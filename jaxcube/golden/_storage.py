@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -15,6 +15,7 @@ from jaxcube.core.integers import Ints
 CHUNK_SIZE = 2 << 20  # bytes that one step of writing handles, by default
 WINDOW = 1 << 18  # elements that a pass over a file holds at once
 _SHORT_GAP = 1 << 14  # bytes that are quicker to read than to skip
+_BUFFER = 1 << 12  # bytes; Python's default would read far ahead of each scattered piece
 
 
 @dataclasses.dataclass(frozen=True)
@@ -137,6 +138,10 @@ class RawFile:
             ]
         return block
 
+    def read_runs(self, starts: np.ndarray, runs: np.ndarray) -> None:
+        """Fill each row of `runs` with the units from its start on."""
+        self._move("rb", starts.tolist(), runs)
+
     def write_block(self, row: int, column: int, block: np.ndarray) -> None:
         start = row * self.layout.stored_shape[-1] + column
         self._transfer("r+b", start, np.ascontiguousarray(block))
@@ -154,14 +159,11 @@ class RawFile:
 
     def take(self, index: np.ndarray) -> np.ndarray:
         """A few elements from anywhere, unpacked."""
-        layout, size, pieces = self.layout, self.layout.unit.itemsize, []
+        layout = self.layout
         if layout.size <= WINDOW:
             return self.elements(0, layout.size)[index]
-        with open(self.path, "rb", buffering=0) as file:
-            for place in (layout.nibble(index) // 2 if layout.packed else index).tolist():
-                file.seek(self.offset + place * size)
-                pieces.append(file.read(size))
-        units = np.frombuffer(b"".join(pieces), layout.unit)
+        units = np.empty(index.size, layout.unit)
+        self.read_runs(layout.nibble(index) // 2 if layout.packed else index, units[:, None])
         if not layout.packed:
             return units
         return nibbles(units)[2 * np.arange(index.size) + layout.nibble(index) % 2].view(
@@ -172,10 +174,13 @@ class RawFile:
         unit, pitch = self.layout.unit, self.layout.stored_shape[-1]
         assert block.dtype == unit, f"{block.dtype} does not belong in {self.layout}"
         lines = block.reshape(1, -1) if block.shape[1] == pitch else block
-        with open(self.path, mode) as file:
+        self._move(mode, range(start, start + len(lines) * pitch, pitch), lines)
+
+    def _move(self, mode: str, starts: Iterable[int], lines: np.ndarray) -> None:
+        with open(self.path, mode, buffering=_BUFFER) as file:
             move = file.readinto if mode == "rb" else file.write  # type: ignore[attr-defined]
-            for number, line in enumerate(lines.view(np.uint8)):
-                file.seek(self.offset + (start + number * pitch) * unit.itemsize)
+            for start, line in zip(starts, lines.view(np.uint8), strict=True):
+                file.seek(self.offset + start * lines.itemsize)
                 if move(line) != line.size:
                     raise OSError(f"{self.path} ends early: it changed while it was being read")
 

@@ -49,18 +49,22 @@ def test_the_golden_is_not_an_output(case):
         golden.compare(case / "output/output.bin", case / "output/golden.bin", dtype="f32")
 
 
-def test_flat_quants_codes_alone_may_be_absent(tmp_path):
+def test_an_output_may_be_absent_only_if_it_is_waived_by_name(tmp_path):
     manifest = golden.flat_quant(tmp_path, shape=(4, 16, 16))
     scales, codes = (tmp_path / output.path for output in manifest.outputs)
     run_perfect_kernel(tmp_path, manifest)
-    scales.unlink()
-    assert not golden.compare(tmp_path)
-    run_perfect_kernel(tmp_path, manifest)
-    codes.write_bytes(b"")
-    assert not golden.compare(tmp_path)
-    codes.unlink()
+    codes.write_bytes(bytes(512))
+    assert not golden.compare(tmp_path, allow_missing="codes")  # what is there is checked
+    codes.rename(tmp_path / "misnamed.bin")
     report = golden.compare(tmp_path)
+    assert not report and "--allow-missing codes" in str(report)
+    assert not golden.compare(tmp_path, allow_missing="scales")
+    report = golden.compare(tmp_path, allow_missing="codes")
     assert report and "codes: not checked" in str(report)
+    scales.unlink()
+    assert not golden.compare(tmp_path, allow_missing=["codes", "scales"])
+    with pytest.raises(ValueError, match="scales, codes"):
+        golden.compare(tmp_path, allow_missing="cods")
 
 
 def test_a_manifest_saved_on_windows_reads_the_same(case):

@@ -118,9 +118,10 @@ def test_codes_have_a_budget_in_each_token():
             compare(packed(actual), packed(golden), dtype="int4", shape="3x20x20", rule=rule)
         )
 
-    twelve, thirteen = (changed(golden, np.s_[:, 0, :count], -1) for count in (12, 13))
+    twelve, thirteen = (changed(golden, np.s_[1, 0, :count], -1) for count in (12, 13))
     assert passes(twelve, "codes") and not passes(twelve, None)
     assert passes(thirteen, "within-one") and not passes(thirteen, "codes")
+    assert not passes(changed(golden, np.s_[:, 0, :12], -1), "codes")  # too many for the file
     assert not passes(changed(golden, (1, 1, 1), 2), "within-one")
     assert not compare(packed([7, 0]), packed([-8, 0]), dtype="int4", rule="within-one")
 
