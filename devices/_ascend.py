@@ -1,7 +1,7 @@
 """The model of an Ascend chip."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -12,18 +12,17 @@ from jax import Array
 
 from jaxcube import tiling
 from jaxcube.core.arguments import flag
-from jaxcube.core.dtypes import parse_dtype
+from jaxcube.core.dtypes import INT8, INT32, SECTOR, c0, parse_dtype
 from jaxcube.devices import _limits
 from jaxcube.devices._base import Device
 from jaxcube.devices._flat_quant_host import FlatQuantPlan, Host
-from jaxcube.kernels import chip_tokens, clamp, cube, matmul, philox
-from jaxcube.kernels.buffers import Buffers, budget, capacities
+from jaxcube.kernels import philox
+from jaxcube.kernels.ascend import cube, tokens, vector
+from jaxcube.kernels.ascend.buffers import Buffers, budget, capacities
 from jaxcube.kernels.flat_quant import Arithmetic
 from jaxcube.kernels.matmul import Columns, Matmul
 from jaxcube.kernels.philox import Stream
 from jaxcube.tiling import PlatformInfo
-
-_UB_BLOCK = 32  # bytes; a tile in UB is a whole number of these
 
 
 @dataclasses.dataclass(frozen=True, init=False)
@@ -57,8 +56,8 @@ class Ascend(Device):
         (k, m, n), mx = map(int, shape), flag("mx", mx)
         shapes = ((k, m, n), (m, m), (n, n))
         x, p1, p2 = (jax.ShapeDtypeStruct(s, parse_dtype(dtype)) for s in shapes)
+        _limits.check_flat_quant(self.platform, x, p1, p2, mx)
         if not flag("buffers", buffers):
-            _limits.check_flat_quant(self.platform, x, p1, p2, mx)
             return self._host(x, mx).plan({})
         with budget(self.platform) as held:
             if mx:
@@ -84,8 +83,7 @@ class Ascend(Device):
     def accept_matmul(self, call: Matmul, columns: Columns) -> Matmul:
         chip, shape = self.platform, call.shape
         _limits.check_matmul(chip, call)
-        # Scales for each row, and results that the cube cannot write, are the vector core's job.
-        on_cube = columns.row_scale is None and (not call.packed_b or call.out_dtype == jnp.float16)
+        on_cube = _cube_writes(call, columns)
         options: dict[str, Any] = {
             "transpose_a": call.transpose_a,
             "transpose_b": call.transpose_b,
@@ -113,8 +111,8 @@ class Ascend(Device):
     def accept_philox(self, stream: Stream) -> None:
         _limits.check_philox(self.platform, stream)
 
-    def accept_clamp(self, x: Array, low: Array | None, high: Array | None) -> None:
-        _limits.check_clamp(self.platform, x, low, high)
+    def accept_elementwise(self, op: str, operands: dict[str, Array]) -> None:
+        _limits.check_elementwise(self.platform, op, operands)
 
     def flat_quant(
         self, x: Array, p1: Array, p2: Array, clip_ratio: Array, active: Array | None
@@ -129,44 +127,49 @@ class Ascend(Device):
             return self._flat_quant_mx(buffers, x, p1, p2, dst_type_max)
 
     def matmul(self, a: Array, b: Array, columns: Columns, call: Matmul) -> Array:
-        call = self.accept_matmul(call, columns)
+        call = call if call.tiling else self.accept_matmul(call, columns)  # another's call has none
+        stored = call
+        if call.packed_b and call.dtype == INT8:
+            b = vector.widen_int4(b, self.platform)
+            stored = dataclasses.replace(call, packed_b=False)
         with budget(self.platform) as buffers:
-            sums = cube.sums(a, b, columns.bias, call, buffers)
-        return matmul.write_out(sums, columns, call)
+            sums = cube.sums(a, b, columns.bias, stored, buffers)
+        return self.write_out(sums, columns, call)
+
+    def write_out(self, sums: Array, columns: Columns, call: Matmul) -> Array:
+        if call.out_dtype == INT32 or _cube_writes(call, columns):
+            return super().write_out(sums, columns, call)
+        return vector.write_out(sums, columns, call, self.platform)
 
     def philox(self, key: Array, counter: Array, stream: Stream) -> Array:
-        self.accept_philox(stream)
+        words = max(self.platform.usable_ub_size // (2 * SECTOR), 1) * c0(INT32)
         with budget(self.platform) as buffers:
             hold = partial(buffers.hold, "UB", "words", slots=2)
-            return philox.generate(key, counter, stream, self._ub_tile(2, 4), hold)
+            return philox.generate(key, counter, stream, words, hold)
 
-    def clamp(self, x: Array, low: Array | None, high: Array | None, count: Array | None) -> Array:
-        self.accept_clamp(x, low, high)
-        tensors = 2 + sum(bound is not None and bound.shape == x.shape for bound in (low, high))
-        with budget(self.platform) as buffers:
-            size = self._ub_tile(2 * tensors, x.dtype.itemsize)
-            return clamp.clamp_in_tiles(x, low, high, count, size, buffers)
+    def elementwise(self, compute: Callable[..., Array], operands: dict[str, Array]) -> Array:
+        return vector.elementwise(compute, operands, self.platform)
 
     def _host(self, x: Any, mx: bool = False) -> Host:
-        tokens, m, n = x.shape
-        return Host(self.platform, tokens, m, n, x.dtype, mx)
+        count, m, n = x.shape
+        return Host(self.platform, count, m, n, x.dtype, mx)
 
     def _flat_quant(
         self, buffers: Buffers, x: Array, p1: Array, p2: Array, ratio: Array, active: Array | None
     ) -> tuple[Array, Array]:
         how, schedule = self.accept_flat_quant(x, p1, p2, 4), self._host(x).schedule()
-        return chip_tokens.flat_quant(x, p1, p2, ratio, active, how, schedule, buffers)
+        return tokens.flat_quant(x, p1, p2, ratio, active, how, schedule, buffers)
 
     def _flat_quant_mx(
         self, buffers: Buffers, x: Array, p1: Array, p2: Array | None, dst_type_max: float
     ) -> tuple[Array, Array]:
-        self.accept_flat_quant_mx(x, p1, p2)
         schedule = self._host(x, mx=True).schedule()
-        return chip_tokens.flat_quant_mx(x, p1, p2, dst_type_max, schedule, buffers)
+        return tokens.flat_quant_mx(x, p1, p2, dst_type_max, schedule, buffers)
 
-    def _ub_tile(self, slots: int, itemsize: int) -> int:
-        """Elements in each of `slots` equal tiles that fill UB."""
-        return max(self.platform.usable_ub_size // (slots * _UB_BLOCK), 1) * _UB_BLOCK // itemsize
+
+def _cube_writes(call: Matmul, columns: Columns) -> bool:
+    """Scales for each row, and results that the cube cannot write, are the vector core's job."""
+    return columns.row_scale is None and (not call.packed_b or call.out_dtype == jnp.float16)
 
 
 def _has_words_per_column(columns: Columns) -> bool:

@@ -1,5 +1,6 @@
 """What a device is."""
 
+import difflib
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -7,11 +8,12 @@ from typing import Any
 
 from jax import Array, lax
 
-from jaxcube.kernels import clamp, matmul, philox, thin, tokens
-from jaxcube.kernels.batching import batchable
+from jaxcube.kernels import clamp, matmul, philox, tokens
+from jaxcube.kernels.cpu import rows, thin
 from jaxcube.kernels.flat_quant import Arithmetic
 from jaxcube.kernels.matmul import Columns, Matmul
 from jaxcube.kernels.philox import Stream
+from jaxcube.kernels.tokens import batchable
 
 # Elements in a block. On a CPU its float32 intermediates stay in the last cache and still keep
 # every core busy. On a GPU each block is a chain of launches, so blocks only bound memory.
@@ -23,12 +25,25 @@ _GPU_BLOCK = 2**28
 class Device:
     """Accepts or refuses a call, and chooses its schedule.
 
-    Each op has a method that runs it, by default through the shared kernel, and an `accept_` method
-    that raises `UnsupportedError` or picks the variant of the arithmetic. The first is called while
-    tracing, with validated arguments, and calls the second, as an override has to. Tokens come as
-    `[tokens, M, N]`, and a clip ratio as float32, one or one per token. A device is a static
-    argument of `jit`, so a subclass is a frozen dataclass too.
+    While it is traced, an op first calls an `accept_` method, which raises `UnsupportedError` or
+    picks the variant of the arithmetic. Then it calls the method that computes, which by default
+    uses the shared kernel. So overriding that method never skips the limits. Arguments are
+    validated by then: tokens come as `[tokens, M, N]`, and a clip ratio as float32, one or one per
+    token. A device is a static argument of `jit`, so a subclass is a frozen dataclass too.
     """
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        """Refuse a misspelt override, which would silently never be called."""
+        super().__init_subclass__(**options)
+        known = [name for name in vars(Device) if not name.startswith("_")]
+        for name in dir(cls):
+            if name not in known and callable(getattr(cls, name, None)) and name[0] != "_":
+                nearest = difflib.get_close_matches(name.lower(), known, 1, cutoff=0)[0]
+                if name.startswith("accept_") or _is_misspelling(name, nearest):
+                    raise TypeError(
+                        f"{cls.__name__}.{name} would never be called: did you mean {nearest}? "
+                        "A helper needs another name, or a leading underscore"
+                    )
 
     def accept_flat_quant(self, x: Array, p1: Array, p2: Array, bits: int) -> Arithmetic:
         return Arithmetic(x.dtype, bits=bits)
@@ -48,7 +63,10 @@ class Device:
         pass
 
     def accept_clamp(self, x: Array, low: Array | None, high: Array | None) -> None:
-        pass
+        self.accept_elementwise("clamp", _clamp_operands(x, low, high))
+
+    def accept_elementwise(self, op: str, operands: dict[str, Array]) -> None:
+        """Asked for every elementwise op, with its name and its arrays by theirs."""
 
     def flat_quant(
         self, x: Array, p1: Array, p2: Array, clip_ratio: Array, active: Array | None
@@ -61,7 +79,6 @@ class Device:
         self, x: Array, p1: Array, p2: Array | None, dst_type_max: float
     ) -> tuple[Array, Array]:
         """Packed codes `[tokens, M*N/2]`, and scales as uint8 `[tokens, ceil(M*N/64), 2]`."""
-        self.accept_flat_quant_mx(x, p1, p2)
         return batchable(partial(_in_blocks, tokens.flat_quant_mx, dst_type_max))(x, p1, p2)
 
     def fake_flat_quant(
@@ -73,32 +90,47 @@ class Device:
 
     def matmul(self, a: Array, b: Array, columns: Columns, call: Matmul) -> Array:
         """The product `[m, n]` of two matrices, stored as `call` describes."""
-        call = self.accept_matmul(call, columns)
         run = partial(matmul.sums, call=call)
         if thin.suits(a, b, call):
             run = partial(lax.platform_dependent, cpu=partial(thin.sums, call=call), default=run)
-        return matmul.write_out(run(a, b, columns.bias), columns, call)
+        return self.write_out(run(a, b, columns.bias), columns, call)
+
+    def write_out(self, sums: Array, columns: Columns, call: Matmul) -> Array:
+        """A product's result from its accumulators: scaled, and converted."""
+        return matmul.write_out(sums, columns, call)
 
     def philox(self, key: Array, counter: Array, stream: Stream) -> Array:
         """The words `[rows, columns]`, from uint32 `key[2]` and `counter[4]`."""
-        self.accept_philox(stream)
         size = stream.rows * stream.columns
         generate = partial(philox.generate, key, counter, stream)
         return _by_platform(size, 1, generate) if stream.ragged else generate(size)
 
     def clamp(self, x: Array, low: Array | None, high: Array | None, count: Array | None) -> Array:
         """The bounds have the dtype and the rank of `x`, or are scalars."""
-        self.accept_clamp(x, low, high)
-        return clamp.clamp(x, low, high, count)
+        return clamp.clamp(self.elementwise, _clamp_operands(x, low, high), count)
+
+    def elementwise(self, compute: Callable[..., Array], operands: dict[str, Array]) -> Array:
+        """`compute(**operands)`. Each has the rank of the first and broadcasts, or is a scalar."""
+        return rows.elementwise(compute, operands)
+
+
+def _is_misspelling(name: str, right: str) -> bool:
+    """A slip of a letter or two. A longer name, such as `matmul_count`, is the subclass's own."""
+    a, b = (text.lower().replace("_", "") for text in (name, right))
+    return difflib.SequenceMatcher(None, a, b).ratio() >= (0.8 if abs(len(a) - len(b)) < 2 else 0.9)
+
+
+def _clamp_operands(x: Array, low: Array | None, high: Array | None) -> dict[str, Array]:
+    return {name: a for name, a in {"x": x, "min": low, "max": high}.items() if a is not None}
 
 
 def _in_blocks(kernel: Callable[..., Any], variant: Any, x: Array, *more: Any) -> Any:
     return _by_platform(len(x), x.shape[1] * x.shape[2], partial(kernel, x, *more, variant))
 
 
-def _by_platform(rows: int, row_size: int, run: Callable[[int], Any]) -> Any:
+def _by_platform(count: int, row_size: int, run: Callable[[int], Any]) -> Any:
     """`run(rows in a block)`, for whichever platform the call is lowered for."""
     cpu, gpu = (max(block // max(row_size, 1), 1) for block in (_CPU_BLOCK, _GPU_BLOCK))
-    if rows <= cpu:
+    if count <= cpu:
         return run(gpu)
     return lax.platform_dependent(cpu=lambda: run(cpu), default=lambda: run(gpu))

@@ -10,8 +10,8 @@ import numpy as np
 
 from jaxcube import tiling
 from jaxcube.core.integers import FRACTAL, ceil_div, round_up
-from jaxcube.kernels.chip_tokens import Schedule
-from jaxcube.kernels.cube_core import Blocks
+from jaxcube.kernels.ascend.cube_core import Blocks
+from jaxcube.kernels.ascend.tokens import Schedule
 from jaxcube.tiling import CubeTiling, PlatformInfo
 
 # The host takes these sizes for granted, whatever the chip has.

@@ -12,7 +12,7 @@ from jax import Array, lax
 from jaxcube.core.dtypes import parse_dtype
 from jaxcube.devices._xla import Xla
 from jaxcube.kernels.flat_quant import Arithmetic
-from jaxcube.kernels.hopper_layout import SHAPES
+from jaxcube.kernels.hopper.layout import SHAPES
 
 _CAPABILITY = "9.0"
 _MULTIPROCESSORS = 132  # of an H100 SXM or an H200, for code that is lowered with no card at hand
@@ -54,7 +54,7 @@ class Hopper(Xla):
         arguments = x, p1, p2, clip_ratio, active
         if self._obstacle(x, p1, p2):
             return super().flat_quant(*arguments)
-        from jaxcube.kernels import hopper  # Pallas is slow to import
+        from jaxcube.kernels.hopper import kernel as hopper  # Pallas is slow to import
 
         _, m, n = x.shape
         if self.interpret:

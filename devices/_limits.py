@@ -14,6 +14,7 @@ MAX_FACTOR = 256
 MAX_GROUPS = 1024
 MAX_PHILOX_COUNT = 65535
 
+# The families that have each op. One that is not listed runs on every chip.
 _FAMILIES = {
     "flat_quant": ("910B", "950"),
     "group_list": ("910B",),
@@ -24,7 +25,7 @@ _FAMILIES = {
 
 
 def require_op(chip: PlatformInfo, op: str) -> None:
-    if chip.family not in _FAMILIES[op]:
+    if op in _FAMILIES and chip.family not in _FAMILIES[op]:
         chips = [n for n in chip.names() if PlatformInfo.named(n).family in _FAMILIES[op]]
         raise UnsupportedError(f"{chip.soc_version} has no {op}; these do: {', '.join(chips)}")
 
@@ -70,10 +71,11 @@ def check_philox(chip: PlatformInfo, stream: Stream) -> None:
     _require(rows * stride < 2**32, chip, "rows * stride below 2**32", rows * stride)
 
 
-def check_clamp(chip: PlatformInfo, x: Any, low: Any, high: Any) -> None:
-    require_op(chip, "clamp")
-    _require(x.dtype != jnp.float64, chip, "x in no float wider than float32", x.dtype)
-    _require(1 <= x.size < 2**31, chip, "x of 1 to 2**31 - 1 elements", x.size)
-    for name, bound in (("min", low), ("max", high)):
-        shape = () if bound is None else bound.shape
-        _require(shape in ((), x.shape), chip, f"{name} as a scalar or in shape {x.shape}", shape)
+def check_elementwise(chip: PlatformInfo, op: str, operands: dict[str, Any]) -> None:
+    require_op(chip, op)
+    (first, x), *others = operands.items()
+    _require(x.dtype != jnp.float64, chip, f"{first} in no float wider than float32", x.dtype)
+    _require(1 <= x.size < 2**31, chip, f"{first} of 1 to 2**31 - 1 elements", x.size)
+    for name, a in others:
+        accepted = f"{name} as a scalar or in shape {x.shape}"
+        _require(a.shape in ((), x.shape), chip, accepted, a.shape)

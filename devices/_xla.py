@@ -1,14 +1,11 @@
 """The default device."""
 
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from jax import Array
-
 from jaxcube.devices._base import Device
-from jaxcube.kernels.flat_quant import Arithmetic
-from jaxcube.kernels.matmul import Columns, Matmul
-from jaxcube.kernels.philox import Stream
 
 
 @dataclass(frozen=True)
@@ -24,24 +21,17 @@ class Xla(Device):
         if not isinstance(self.like, Device | None):
             raise TypeError(f"like must be a device such as Ascend('910B2'), got {self.like!r}")
 
-    @property
-    def _rules(self) -> Device:
-        return self.like or Device()
 
-    def accept_flat_quant(self, x: Array, p1: Array, p2: Array, bits: int) -> Arithmetic:
-        return self._rules.accept_flat_quant(x, p1, p2, bits)
+def _lent(default: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(default)
+    def accept(self: Xla, *arguments: Any, **named: Any) -> Any:
+        if self.like is None:
+            return default(self, *arguments, **named)
+        return getattr(self.like, default.__name__)(*arguments, **named)
 
-    def accept_flat_quant_mx(self, x: Array, p1: Array, p2: Array | None) -> None:
-        self._rules.accept_flat_quant_mx(x, p1, p2)
+    return accept
 
-    def accept_group_list(self, groups: int, total: Any) -> Any:
-        return self._rules.accept_group_list(groups, total)
 
-    def accept_matmul(self, call: Matmul, columns: Columns) -> Matmul:
-        return self._rules.accept_matmul(call, columns)
-
-    def accept_philox(self, stream: Stream) -> None:
-        self._rules.accept_philox(stream)
-
-    def accept_clamp(self, x: Array, low: Array | None, high: Array | None) -> None:
-        self._rules.accept_clamp(x, low, high)
+for _name, _default in vars(Device).items():
+    if _name.startswith("accept_"):
+        setattr(Xla, _name, _lent(_default))

@@ -10,7 +10,7 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jaxcube.core.fusion import unfused
-from jaxcube.core.integers import ceil_div, round_up
+from jaxcube.core.integers import ceil_div, even_piece, round_up
 from jaxcube.kernels.schedule import repeat
 
 _MULTIPLIERS = np.array([0xD2511F53, 0xCD9E8D57], np.uint32)
@@ -45,8 +45,8 @@ def generate(
     rows, columns = stream.rows, stream.columns
     if rows * columns <= tile_words:
         return hold(_tile(key, counter, stream, jnp.uint32(0), jnp.uint32(0), rows, columns))
-    width = ceil_div(columns, ceil_div(columns, tile_words))
-    height = ceil_div(rows, ceil_div(rows, tile_words // width))
+    width = even_piece(columns, tile_words)
+    height = even_piece(rows, tile_words // width)
     down, across = ceil_div(rows, height), ceil_div(columns, width)
 
     def fill(step: Array, words: Array) -> Array:

@@ -7,9 +7,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from jaxcube.core.padding import pad_to
 from jaxcube.core.rounding import narrow, round_to
-from jaxcube.kernels.schedule import auto_shards
+from jaxcube.kernels.cpu.dots import at_least_two, needs_no_widening, widened
 
 # The axis of each operand that is summed over. Given `b.T` instead, XLA carries the transpose out
 # if the product is of integers or has one row.
@@ -26,27 +25,12 @@ def product(
         return product(b, a, dtype, not transpose_a).T
     if not jnp.issubdtype(dtype, jnp.integer):
         return _float_product(a, b, jnp.dtype(dtype), inner)
-    a, b = _at_least_two(a, 1 - inner[0]), _at_least_two(b, 1 - inner[1])
+    a, b = at_least_two(a, 1 - inner[0]), at_least_two(b, 1 - inner[1])
     return _dot(a, b, inner, jnp.int32)[:m, :n]
-
-
-def casts_slowly(x: Array) -> bool:
-    """Whether the CPU would widen `x` one element at a time, as it does short rows of float16."""
-    return x.dtype == jnp.float16 and x.shape[-1] in range(64)
-
-
-def needs_no_widening(a: Array, b: Array, k: int) -> bool:
-    """Whether the CPU is faster on 16-bit operands as they are. In FlatQuant's short sums, not."""
-    return a.dtype == b.dtype == jnp.bfloat16 and k not in range(257)
 
 
 def _result_shape(a: Array, b: Array, inner: Inner) -> tuple[int, int]:
     return a.shape[1 - inner[0]], b.shape[1 - inner[1]]
-
-
-def _at_least_two(a: Array, axis: int) -> Array:
-    """XLA multiplies integers, or bfloat16 as it is, many times more slowly by one than by two."""
-    return pad_to(a, 2, axis) if a.shape[axis] == 1 else a
 
 
 def _dot(a: Array, b: Array, inner: Inner, sums: DTypeLike, precision: str = "default") -> Array:
@@ -68,13 +52,8 @@ def _float32_dot(a: Array, b: Array, inner: Inner) -> Array:
 
 @partial(jax.custom_jvp, nondiff_argnums=(2, 3))
 def _float_product(a: Array, b: Array, dtype: DTypeLike, inner: Inner) -> Array:
-    def widened(x: Array) -> Array:
-        if not casts_slowly(x) or auto_shards(x) > 1:
-            return round_to(x, dtype)
-        return lax.optimization_barrier(round_to(x.ravel(), dtype)).reshape(x.shape)
-
     def in_float32(a: Array, b: Array) -> Array:
-        return _float32_dot(widened(a), widened(b), inner)
+        return _float32_dot(widened(a, dtype), widened(b, dtype), inner)
 
     def in_16_bits(a: Array, b: Array) -> Array:
         return _dot(narrow(a, dtype), narrow(b, dtype), inner, jnp.float32)
@@ -83,7 +62,7 @@ def _float_product(a: Array, b: Array, dtype: DTypeLike, inner: Inner) -> Array:
         return _float32_dot(round_to(a, dtype), round_to(b, dtype), inner)
     if a.dtype == dtype and needs_no_widening(a, b, a.shape[inner[0]]):
         columns = 1 - inner[1]
-        return in_16_bits(a, _at_least_two(b, columns))[:, : b.shape[columns]]
+        return in_16_bits(a, at_least_two(b, columns))[:, : b.shape[columns]]
     return lax.platform_dependent(a, b, cpu=in_float32, default=in_16_bits)
 
 

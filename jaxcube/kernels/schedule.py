@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxcube.core.integers import ceil_div
+from jaxcube.core.integers import ceil_div, even_piece
 
 Rows = Any
 Index = int | Array
@@ -46,8 +46,7 @@ def map_blocks(compute: Callable[[Any], Any], rows: Rows, block: int, devices: i
         return compute(rows)
     lanes = math.gcd(count, devices)
     length = count // lanes
-    steps = ceil_div(length, max(block // lanes, 1))
-    height = ceil_div(length, steps)
+    height = even_piece(length, block // lanes)
 
     def merge(a: Array) -> Array:
         return a.reshape(a.shape[0] * a.shape[1], *a.shape[2:])
@@ -59,11 +58,15 @@ def map_blocks(compute: Callable[[Any], Any], rows: Rows, block: int, devices: i
         return jax.tree.map(split, compute(jax.tree.map(merge, slices)))
 
     step, blank = block_filler(compute_lanes, jax.tree.map(split, rows), height, 1)
-    return jax.tree.map(merge, repeat(steps, lambda i, done: step(i * height, done), blank))
+    done = repeat(ceil_div(length, height), lambda i, done: step(i * height, done), blank)
+    return jax.tree.map(merge, done)
 
 
 def scan_blocks(compute: Callable[[Any], Array], rows: Rows, block: int) -> Array:
-    """`map_blocks` for one result with a gradient, which slices would add in full at every step."""
+    """Like `map_blocks`, for one result, but cheap to differentiate.
+
+    The gradient of a dynamic slice is a full-size array in every step, so this uses `lax.map`.
+    """
     count = row_count(rows)
     if count <= block:
         return compute(rows)

@@ -7,14 +7,18 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.custom_batching import custom_vmap
 from jax.typing import DTypeLike
 
 from jaxcube.core.padding import pad_to_multiple
 from jaxcube.core.rounding import round_to, widen_by_bits
 from jaxcube.kernels import mx
+from jaxcube.kernels.cpu.dots import casts_slowly
 from jaxcube.kernels.flat_quant import Arithmetic, Product, fake_quantize, quantize, transform
-from jaxcube.kernels.product import casts_slowly, product
+from jaxcube.kernels.product import product
 from jaxcube.kernels.schedule import map_blocks, scan_blocks, with_gradient_of
+
+Kernel = Callable[..., tuple[Array, Array]]
 
 _VECTOR = 8  # float32 elements
 
@@ -92,3 +96,35 @@ def _map_tokens(
         return jax.vmap(one_token)(y, *tokens[1:])
 
     return map_blocks(some_tokens, (x, *more), block, jax.device_count())
+
+
+def batchable(kernel: Kernel) -> Kernel:
+    """`kernel(x, p1, p2, *options)`, to which a batch that shares its factors is just more tokens.
+
+    Plain `vmap` would multiply each block by the size of the batch. An option is None, one number,
+    or one number a token.
+    """
+    run = custom_vmap(kernel)
+
+    @run.def_vmap
+    def _(size: int, mapped: list[Any], x: Array, p1: Array, p2: Any, *options: Any) -> Any:
+        arguments = x, p1, p2, *options
+        sharded = any(any(jax.typeof(a).sharding.spec) for a in jax.tree.leaves(arguments))
+        empty_or_open = not isinstance(size, int) or size * x.size == 0
+        if mapped[1] or mapped[2] or sharded or empty_or_open:
+            axes = jax.tree.map(lambda is_mapped: 0 if is_mapped else None, tuple(mapped))
+            return jax.vmap(kernel, axes)(*arguments), (True, True)
+        lead = (size, x.shape[-3])
+
+        def as_tokens(a: Any, is_mapped: bool, token: tuple[int, ...] = ()) -> Any:
+            if a is None or a.ndim == 0:
+                return a
+            a = a.reshape(size if is_mapped else 1, -1, *token)
+            return jnp.broadcast_to(a, lead + token).reshape(-1, *token)
+
+        results = run(
+            as_tokens(x, mapped[0], x.shape[-2:]), p1, p2, *map(as_tokens, options, mapped[3:])
+        )
+        return tuple(a.reshape(lead + a.shape[1:]) for a in results), (True, True)
+
+    return run

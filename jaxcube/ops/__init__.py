@@ -1,9 +1,11 @@
-"""The public functions: validate once, resolve the device, call it."""
+"""The public functions: validate once, ask the device, call it. `jaxcube` offers `__all__`."""
 
+from jaxcube.core.scale_word import pack_scale, unpack_scale
+from jaxcube.devices import default_device
 from jaxcube.ops._clamp import clamp
 from jaxcube.ops._flat_quant import fake_flat_quant, flat_quant, flat_quant_mx
 from jaxcube.ops._formats import from_batch_layout, from_format, to_batch_layout, to_format
-from jaxcube.ops._groups import tokens_to_process
+from jaxcube.ops._groups import tokens_to_process as tokens_to_process
 from jaxcube.ops._matmul import matmul
 from jaxcube.ops._packed_matmul import quant_matmul, w4a8_matmul
 from jaxcube.ops._philox import philox
@@ -12,6 +14,7 @@ from jaxcube.ops._quantized import Quantized, dequantize, pack_int4, unpack_int4
 __all__ = [
     "Quantized",
     "clamp",
+    "default_device",
     "dequantize",
     "fake_flat_quant",
     "flat_quant",
@@ -20,11 +23,12 @@ __all__ = [
     "from_format",
     "matmul",
     "pack_int4",
+    "pack_scale",
     "philox",
     "quant_matmul",
     "to_batch_layout",
     "to_format",
-    "tokens_to_process",
     "unpack_int4",
+    "unpack_scale",
     "w4a8_matmul",
 ]

@@ -17,7 +17,7 @@ from jaxcube.core.integers import integer
 from jaxcube.devices import Device, resolve
 from jaxcube.kernels.clamp import before
 from jaxcube.ops._arguments import resident
-from jaxcube.ops._sharding import explicit_mesh, over_leading
+from jaxcube.ops._axes.mesh import explicit_mesh, over_leading
 
 _INTEGERS = [np.dtype(f"{kind}{size}") for size in (1, 2, 4, 8) for kind in "iu"]
 _RANGES = {dtype: (np.iinfo(dtype).min, np.iinfo(dtype).max) for dtype in _INTEGERS}
@@ -141,6 +141,7 @@ def _fitted(name: str, bound: Array | None, x: Array) -> Array | None:
 def _run(
     device: Device, x: Array, low: Array | None, high: Array | None, count: Array | None
 ) -> Array:
+    device.accept_clamp(x, low, high)
     return device.clamp(x, low, high, count)
 
 

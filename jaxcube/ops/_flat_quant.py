@@ -17,10 +17,10 @@ from jaxcube.core.dtypes import FLOATS
 from jaxcube.core.integers import integer
 from jaxcube.devices import Device, resolve
 from jaxcube.ops._arguments import resident, with_dtype
+from jaxcube.ops._axes.mesh import split_like
+from jaxcube.ops._axes.tokens import over_tokens
 from jaxcube.ops._groups import tokens_to_process
 from jaxcube.ops._quantized import Quantized
-from jaxcube.ops._sharding import split_like
-from jaxcube.ops._tokens import over_tokens
 
 
 def flat_quant(
@@ -79,6 +79,7 @@ def _flat_quant(
     active = None if count is None else lax.iota(jnp.int32, math.prod(lead)).reshape(lead) < count
 
     def run(x: Array, p1: Array, p2: Array, ratio: Array, active: Array | None) -> Any:
+        device.accept_flat_quant(x, p1, p2, 4)
         values, scale = device.flat_quant(x, p1, p2, ratio, active)
         return values.reshape(len(x), *packed_shape), scale
 
@@ -131,6 +132,7 @@ def _flat_quant_mx(
     _check_even(x)
 
     def run(x: Array, factors: tuple[Array, Array | None]) -> tuple[Array, Array]:
+        device.accept_flat_quant_mx(x, *factors)
         return device.flat_quant_mx(x, *factors, dst_type_max)
 
     x, p1 = with_dtype("x", x, FLOATS), with_dtype("p1", p1, FLOATS)
@@ -167,6 +169,7 @@ def _fake_flat_quant(
     x: Array, p1: Array, p2: Array, clip_ratio: Array, bits: int | None, device: Device
 ) -> Array:
     def run(x: Array, p1: Array, p2: Array, ratio: Array, _: None) -> Array:
+        device.accept_flat_quant(x, p1, p2, bits or 4)
         return device.fake_flat_quant(x, p1, p2, ratio, bits).reshape(len(x), *token_shape)
 
     token_shape = x.shape[len(_leading_axes(x, p1, p2)) :]

@@ -16,7 +16,7 @@ from jaxcube.core.integers import FRACTAL, ceil_div, round_up
 from jaxcube.core.padding import pad_to_multiple
 from jaxcube.devices import Device, resolve
 from jaxcube.ops._arguments import PACKED, as_shape, check_result, with_dtype
-from jaxcube.ops._sharding import gathered, over_leading
+from jaxcube.ops._axes.mesh import gathered, over_leading
 
 Role = Literal["input", "result"] | None
 

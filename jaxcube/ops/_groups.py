@@ -11,7 +11,7 @@ from jaxcube.core.arrays import as_array, is_traced
 from jaxcube.core.integers import integer
 from jaxcube.devices import Device
 from jaxcube.ops._arguments import resident
-from jaxcube.ops._sharding import gathered
+from jaxcube.ops._axes.mesh import gathered
 
 _SHAPES = ("[G] running totals", "[G] group sizes", "[G, 2] rows of (group, size)")
 _LARGEST_TOTAL = 2**30

@@ -13,9 +13,15 @@ from jaxcube.core.arrays import as_array, entry_point
 from jaxcube.core.dtypes import FLOATS, INT4, INT8, INT32, UINT8, parse_dtype
 from jaxcube.devices import Device, resolve
 from jaxcube.kernels.matmul import Columns, Matmul
-from jaxcube.ops._arguments import with_dtype
-from jaxcube.ops._operands import as_bias, as_real, column_factors, matrix_extents, per_column
-from jaxcube.ops._products import batched, over_products, stacked
+from jaxcube.ops._arguments import (
+    as_bias,
+    as_real,
+    column_factors,
+    matrix_extents,
+    per_column,
+    with_dtype,
+)
+from jaxcube.ops._axes.products import batched, over_products, stacked
 from jaxcube.tiling import CubeTiling, check
 
 _HF32_BITS = 11  # as on the 910B; the model of another chip puts in its own

@@ -14,11 +14,18 @@ from jaxcube.core.dtypes import FLOATS, INT4, INT8, parse_dtype
 from jaxcube.core.integers import ceil_div, integer
 from jaxcube.devices import Device, resolve
 from jaxcube.kernels.matmul import Columns, Matmul
-from jaxcube.ops._arguments import as_packed, with_dtype
-from jaxcube.ops._operands import as_bias, as_real, column_factors, matrix_extents, per_column
-from jaxcube.ops._products import over_products, stacked
+from jaxcube.ops._arguments import (
+    as_bias,
+    as_packed,
+    as_real,
+    column_factors,
+    matrix_extents,
+    per_column,
+    with_dtype,
+)
+from jaxcube.ops._axes.mesh import gathered
+from jaxcube.ops._axes.products import over_products, stacked
 from jaxcube.ops._quantized import Quantized, as_quantized, token_scales
-from jaxcube.ops._sharding import gathered
 
 
 def w4a8_matmul(

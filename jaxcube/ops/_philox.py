@@ -17,7 +17,7 @@ from jaxcube.core.integers import integer
 from jaxcube.devices import Device, resolve
 from jaxcube.kernels.philox import Stream
 from jaxcube.ops._arguments import as_shape, check_result, resident
-from jaxcube.ops._sharding import over_leading
+from jaxcube.ops._axes.mesh import over_leading
 
 _DTYPES = tuple(map(np.dtype, ("uint32", "int32", "float32")))
 _WORD = np.dtype("uint32")
@@ -80,6 +80,7 @@ def _philox(
     if stride == columns or size <= columns:
         columns = stride = size
     stream = Stream(size // columns if size else 1, columns, stride, int(rounds), dtype)
+    device.accept_philox(stream)
     key, counter = jnp.asarray(key), jnp.asarray(counter)  # with `jit` off, they may be NumPy's
     words = over_leading(lambda key, counter: device.philox(key, counter, stream), 0, key, counter)
     return words.ravel().reshape(shape)  # in two steps, which `vmap` can follow over a mesh

@@ -16,7 +16,7 @@ from jaxcube.core.integers import ceil_div, integer
 from jaxcube.devices import Device, resolve
 from jaxcube.kernels import mx
 from jaxcube.ops._arguments import PACKED, as_packed
-from jaxcube.ops._sharding import gathered, over_leading
+from jaxcube.ops._axes.mesh import gathered, over_leading
 
 
 class Quantized(NamedTuple):

@@ -8,8 +8,8 @@ import jax
 import numpy as np
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxcube.kernels import hopper
-from jaxcube.kernels.hopper_layout import Layout
+from jaxcube.kernels.hopper import kernel as hopper
+from jaxcube.kernels.hopper.layout import Layout
 from tests import oracle
 
 if __name__ == "__main__":

@@ -17,9 +17,9 @@ from jax.sharding import AbstractMesh, AxisType, PartitionSpec
 
 import jaxcube
 from jaxcube.devices import Ascend, Hopper, _hopper, backends, resolve
-from jaxcube.kernels import hopper_arithmetic
 from jaxcube.kernels.flat_quant import Arithmetic
-from jaxcube.kernels.hopper_layout import SHAPES
+from jaxcube.kernels.hopper import arithmetic
+from jaxcube.kernels.hopper.layout import SHAPES
 from tests import oracle
 from tests.devices.fused import CAN_INTERPRET, fused_device
 from tests.devices.h100 import toolkit
@@ -160,7 +160,7 @@ def test_the_float16_shortcut_gives_the_codes_of_the_formula():
     y = (z / factor).astype(F32)
     y[:, ::2] = (y[:, ::2].view(np.int32) & -4096).view(F32)  # ties of the first rounding
     expected = np.clip(np.rint(oracle.eleven_bits(oracle.eleven_bits(y) * factor)), -8, 7)
-    codes = jax.jit(lambda *a: hopper_arithmetic.codes(*a).astype(jnp.int8))(y, factor)
+    codes = jax.jit(lambda *a: arithmetic.codes(*a).astype(jnp.int8))(y, factor)
     np.testing.assert_array_equal(codes, expected)
 
 
@@ -168,7 +168,7 @@ def test_scales_and_factors_are_true_quotients():
     rng = np.random.default_rng(0)
     largest = np.ldexp(rng.uniform(1, 2, 10**5), rng.integers(-100, 120, 10**5)).astype(F32)
     ratio = rng.uniform(0.01, 1, 10**5).astype(F32)
-    scaling = jax.jit(partial(hopper_arithmetic.token_scaling, how=Arithmetic(F16)))
+    scaling = jax.jit(partial(arithmetic.token_scaling, how=Arithmetic(F16)))
     scale, factor = scaling(largest, ratio)
     np.testing.assert_array_equal(scale, oracle.eleven_bits(largest) * ratio / F32(7))
     np.testing.assert_array_equal(factor, F32(7) / ratio / oracle.eleven_bits(largest))

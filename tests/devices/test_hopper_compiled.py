@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import pytest
 
 import jaxcube
-from jaxcube.kernels.hopper_layout import SHAPES
+from jaxcube.kernels.hopper.layout import SHAPES
 from tests.devices.h100 import APPROXIMATE_DIVISION, compile_for_h100, tokens
 
 on_hopper = partial(jaxcube.flat_quant, device="hopper")

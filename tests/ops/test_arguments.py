@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -47,7 +48,7 @@ def test_a_buffer_may_be_refilled_once_the_call_returns(op):
     for _ in range(3):
         result = op(x := lent(values))
         x[::-1] = 0
-        jax.tree.map(np.testing.assert_array_equal, result, expected)
+        chex.assert_trees_all_equal(result, expected)
 
 
 def test_a_backward_pass_sees_the_buffer_as_it_was_at_the_call():

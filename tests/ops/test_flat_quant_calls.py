@@ -1,5 +1,6 @@
 """Shapes, options, bad input, memory and compilation: what does not depend on the arithmetic."""
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -86,8 +87,19 @@ def test_x64_changes_nothing(name):
     narrow = flat_quant(x, p1, p2, **options)
     with jax.enable_x64(True):
         wide = flat_quant(x, p1, p2, **options)
-    for a, b in zip(narrow, wide, strict=True):
-        np.testing.assert_array_equal(a, b, strict=True)
+    chex.assert_trees_all_equal(narrow, wide, strict=True)
+
+
+class TestVariants(chex.TestCase):
+    """With and without `jit`, and with arrays on the host or on a device."""
+
+    @chex.variants(with_jit=True, without_jit=True, with_device=True, without_device=True)
+    def test_each_way_of_calling_gives_the_oracles_bits(self):
+        arrays = oracle.exact_inputs((5, 4, 6), F16)
+        codes, scales = oracle.flat_quant(*arrays, 0.5)
+        run = self.variant(lambda x, p1, p2, c: flat_quant(x, p1, p2, clip_ratio=c))
+        result = run(*arrays, F32(0.5))
+        chex.assert_trees_all_equal(tuple(result), (oracle.pack(codes), scales), strict=True)
 
 
 @pytest.mark.parametrize("name", ["xla", "910b2"])

@@ -1,6 +1,7 @@
 import re
 from functools import partial
 
+import chex
 import jax
 import numpy as np
 import pytest
@@ -44,9 +45,11 @@ def local_results(function, *arguments):
 
 
 def assert_same_bits(results, expected):
-    for result, wanted in zip(jax.tree.leaves(results), jax.tree.leaves(expected), strict=True):
-        assert (result.shape, result.dtype) == (wanted.shape, wanted.dtype)
-        assert np.asarray(result).tobytes() == np.asarray(wanted).tobytes()
+    def bits(tree):
+        return [np.asarray(a).view(f"u{a.dtype.itemsize}") for a in jax.tree.leaves(tree)]
+
+    chex.assert_trees_all_equal_dtypes(jax.tree.leaves(results), jax.tree.leaves(expected))
+    chex.assert_trees_all_equal(bits(results), bits(expected), strict=True)
 
 
 @pytest.mark.parametrize(("kind", "tokens"), [(AUTO, 1084), (EXPLICIT, 1084), (EXPLICIT, 4)])

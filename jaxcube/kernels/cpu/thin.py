@@ -10,12 +10,13 @@ import jax.numpy as jnp
 from jax import Array
 from jax.export import is_symbolic_dim
 
-from jaxcube.core.integers import ceil_div
+from jaxcube.core.integers import even_piece
 from jaxcube.core.packing import split_nibbles
 from jaxcube.core.padding import pad_to_multiple
 from jaxcube.kernels import matmul
+from jaxcube.kernels.cpu.dots import needs_no_widening
 from jaxcube.kernels.matmul import Matmul
-from jaxcube.kernels.product import needs_no_widening, product
+from jaxcube.kernels.product import product
 from jaxcube.kernels.schedule import (
     Index,
     auto_shards,
@@ -49,8 +50,7 @@ def _walk(a: Array, b: Array, call: Matmul) -> Array:
     """Along the stored rows of the larger operand."""
     in_b = call.packed_b or b.size >= a.size
     large = b if in_b else a
-    steps = ceil_div(len(large), max(_BLOCK // large.shape[1], _FEW))
-    height = ceil_div(len(large), steps)
+    height = even_piece(len(large), max(_BLOCK // large.shape[1], _FEW))
     if in_b and call.transpose_b:  # its rows give separate columns
         # Transposed, so that XLA swaps the operands: it repacks the one on the right.
         return map_blocks(lambda rows: _product(call, a, rows).T, b, height).T

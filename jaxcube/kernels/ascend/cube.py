@@ -12,8 +12,8 @@ from jaxcube.core.integers import ceil_div
 from jaxcube.core.padding import pad_to, pad_to_multiple
 from jaxcube.core.rounding import round_to
 from jaxcube.kernels import matmul
-from jaxcube.kernels.buffers import Buffers
-from jaxcube.kernels.cube_core import Blocks, Operands, Share, core_product, cut, paste
+from jaxcube.kernels.ascend.buffers import Buffers
+from jaxcube.kernels.ascend.cube_core import Blocks, Operands, Share, core_product, cut, paste
 from jaxcube.kernels.matmul import Matmul
 from jaxcube.kernels.product import product
 from jaxcube.kernels.schedule import repeat

@@ -10,7 +10,7 @@ from jax import Array, lax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxcube.core.integers import INT32_MAX
-from jaxcube.ops._sharding import over_leading
+from jaxcube.ops._axes.mesh import over_leading
 
 Run = Callable[[Any], Any]
 

@@ -9,7 +9,7 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jaxcube.core.integers import ceil_div, round_up
-from jaxcube.kernels.buffers import Buffers
+from jaxcube.kernels.ascend.buffers import Buffers
 from jaxcube.kernels.product import product
 from jaxcube.kernels.schedule import Index, repeat
 from jaxcube.tiling import CubeTiling

@@ -15,10 +15,10 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxcube.core.rounding import from_bits, magnitude_bits
-from jaxcube.kernels import hopper_arithmetic as arithmetic
-from jaxcube.kernels.batching import Kernel, batchable
 from jaxcube.kernels.flat_quant import Arithmetic, skip_unless
-from jaxcube.kernels.hopper_layout import WGMMA_ROWS, Layout
+from jaxcube.kernels.hopper import arithmetic
+from jaxcube.kernels.hopper.layout import WGMMA_ROWS, Layout
+from jaxcube.kernels.tokens import Kernel, batchable
 
 Ref = Any
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
@@ -11,11 +12,12 @@ from jax.typing import DTypeLike
 
 from jaxcube.core.integers import FRACTAL, round_up
 from jaxcube.core.padding import pad_to_multiple
+from jaxcube.core.rounding import narrow
 from jaxcube.kernels import flat_quant as token
 from jaxcube.kernels import mx
-from jaxcube.kernels.buffers import Buffers
-from jaxcube.kernels.cube import tiled_product
-from jaxcube.kernels.cube_core import Blocks
+from jaxcube.kernels.ascend.buffers import Buffers
+from jaxcube.kernels.ascend.cube import tiled_product
+from jaxcube.kernels.ascend.cube_core import Blocks
 from jaxcube.kernels.product import product
 from jaxcube.kernels.schedule import Index, block_filler, map_blocks, repeat
 from jaxcube.kernels.tokens import per_token
@@ -52,8 +54,11 @@ def flat_quant(
 
     def one_token(y: Array, own_ratio: Array | None, active: Array | None) -> tuple[Array, Array]:
         def codes(y: Array) -> Array:
-            _hold_in_ub(buffers, y, together)
-            return token.packed_codes(y, factor, how).reshape(len(y), -1)
+            piece = narrow(y, jnp.float16)
+            (packed,) = _through_ub(
+                buffers, piece, lambda y: (token.packed_codes(y, factor, how),), together
+            )
+            return packed.reshape(len(y), -1)
 
         # A token that is taller than UB takes is read twice: for its maximum, then for its codes.
         largest = map_blocks(jax.vmap(lambda row: token.largest_magnitude(row[None])), y, rows)
@@ -76,8 +81,8 @@ def flat_quant_mx(
     pair = 2 * mx.BLOCK
 
     def some_blocks(y: Array) -> tuple[Array, Array]:
-        _hold_in_ub(buffers, y, 1)
-        values, scales = mx.quantize(y, x.dtype, dst_type_max)
+        quantize = partial(mx.quantize, dtype=x.dtype, dst_type_max=dst_type_max)
+        values, scales = _through_ub(buffers, narrow(y, jnp.bfloat16), quantize)
         return values.reshape(len(y), mx.BLOCK), buffers.hold("UB", "scale", scales)
 
     def one_token(y: Array) -> tuple[Array, Array]:
@@ -123,8 +128,11 @@ def _transform(x: Array, p1: Array, p2: Array | None, s: Schedule, buffers: Buff
     return token.transform(tiles, p1, p2, x.dtype, right, left)[:, :m, :n]
 
 
-def _hold_in_ub(buffers: Buffers, y: Array, tokens: int) -> None:
-    """A piece of Y in each form that it takes. Those that come in and go out are double buffers."""
-    forms = {"Y": (jnp.float16, 2), "product": (jnp.float32, 1), "Z": (jnp.float16, 1)}
-    for role, (dtype, slots) in (forms | {"codes": (jnp.int4, 2)}).items():
-        buffers.hold("UB", role, y, dtype, slots * tokens)
+def _through_ub(
+    buffers: Buffers, y: Array, quantize: Callable[[Array], tuple[Array, ...]], tokens: int = 1
+) -> tuple[Array, ...]:
+    """`quantize` on a 16-bit piece of Y. What comes in and what goes out are double buffers."""
+    buffers.hold("UB", "Y", y, slots=2 * tokens)
+    buffers.hold("UB", "Z", y, slots=tokens)  # Y in units of the scale, in the same type
+    codes, *more = quantize(buffers.hold("UB", "product", y.astype(jnp.float32), slots=tokens))
+    return buffers.hold("UB", "codes", codes, slots=2 * tokens), *more

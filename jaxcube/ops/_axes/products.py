@@ -12,10 +12,10 @@ from jax import Array, lax
 from jaxcube.core.dtypes import INT4, INT8, bit_width
 from jaxcube.core.integers import INT32_MAX
 from jaxcube.devices import Device
-from jaxcube.kernels.matmul import Columns, Matmul, with_bias, write_out
+from jaxcube.kernels.matmul import Columns, Matmul, with_bias
 from jaxcube.ops._arguments import check_result
-from jaxcube.ops._sharding import Operand, by_shards, choose_splits, explicit_mesh, shard_count
-from jaxcube.ops._tokens import merged
+from jaxcube.ops._axes.mesh import Operand, by_shards, choose_splits, explicit_mesh, shard_count
+from jaxcube.ops._axes.tokens import merged
 
 Product = Callable[..., Array]  # `Device.matmul`, or its like
 
@@ -23,7 +23,7 @@ Product = Callable[..., Array]  # `Device.matmul`, or its like
 def over_products(
     run: Callable[..., Array], device: Device, a: Array, b: Array, columns: Columns, call: Matmul
 ) -> Array:
-    """`run(device.matmul, a, b, columns, call)` on shards of the operands, with `call` cut to fit.
+    """`run(product, a, b, columns, call)` on shards of the operands, with `call` cut to fit.
 
     `a` and `b` may have leading axes, which broadcast. A mesh axis splits the first that it can of
     those axes, M, N and K; what else it splits is gathered. Partial sums over K are added up ahead
@@ -31,7 +31,7 @@ def over_products(
     """
     _check_sizes(a, b, call)
     if (mesh := explicit_mesh((a, b, columns))) is None:
-        return run(device.matmul, a, b, columns, call)
+        return run(partial(_accepted, device), a, b, columns, call)
     batch = range(max(a.ndim, b.ndim) - 2)
     # A tiling is made for whole matrices, and a packed row of odd length ends in half a byte.
     padded = "nk"[call.transpose_b] if call.packed_b else ""
@@ -47,7 +47,7 @@ def over_products(
     ]
     splits = choose_splits(mesh, (*batch, "m", "n", "k"), operands)
     local = {label: getattr(call, label) // shard_count(mesh, splits[label]) for label in "mnk"}
-    product = partial(_summed_over, splits["k"], device) if splits["k"] else device.matmul
+    product = partial(partial(_summed_over, splits["k"]) if splits["k"] else _accepted, device)
 
     def run_shard(a: Array, b: Array, columns: Columns, row_scale: Array | None) -> Array:
         columns = columns._replace(row_scale=row_scale)
@@ -75,13 +75,17 @@ def stacked(product: Product, a: Array, b: Array, columns: Columns, call: Matmul
     return merged(run, a.ndim - 1, (a.mT if call.transpose_a else a, columns.row_scale), jax.vmap)
 
 
+def _accepted(device: Device, a: Array, b: Array, columns: Columns, call: Matmul) -> Array:
+    return device.matmul(a, b, columns, device.accept_matmul(call, columns))
+
+
 def _summed_over(
     axes: tuple[str, ...], device: Device, a: Array, b: Array, columns: Columns, call: Matmul
 ) -> Array:
     accumulator = np.dtype("int32" if jnp.issubdtype(call.dtype, jnp.integer) else "float32")
-    part = device.matmul(a, b, Columns(), dataclasses.replace(call, out_dtype=accumulator))
+    part = _accepted(device, a, b, Columns(), dataclasses.replace(call, out_dtype=accumulator))
     total = with_bias(lax.psum(part, axes), columns.bias)
-    return write_out(total, columns, device.accept_matmul(call, columns))
+    return device.write_out(total, columns, device.accept_matmul(call, columns))
 
 
 def _check_sizes(a: Array, b: Array, call: Matmul) -> None:

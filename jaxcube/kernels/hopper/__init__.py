@@ -1,0 +1,1 @@
+"""The fused FlatQuant kernel for the H100 and H200."""
