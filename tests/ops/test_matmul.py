@@ -65,10 +65,13 @@ def test_every_legal_tiling_gives_the_exact_product(t):
         equal(matmul(a, b, tiling=t, device=device), exact(a, b))
 
 
-def test_k_tiles_that_do_not_nest_evenly():
+def test_k_tiles_must_nest_unless_one_spans_k():
     t = tiling.plan(16, 16, 12 * 32, "int8", cores=1, base_m=16, base_n=16, base_k=32)
     t = dataclasses.replace(t, step_ka=4, depth_a1=4, step_kb=5, depth_b1=5, step_m=1, step_n=1)
     a, b = integers((16, t.ka), (t.kb, 16))
+    with pytest.raises(UnsupportedError, match="rule D3"):
+        matmul(a, b, tiling=t, device="910b2")
+    t = dataclasses.replace(t, step_ka=12, depth_a1=12)
     equal(matmul(a, b, tiling=t, device="910b2"), exact(a, b))
 
 
