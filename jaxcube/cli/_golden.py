@@ -23,11 +23,25 @@ Data = Annotated[
     str,
     Option(
         help="random; exact, which makes every sum exact so that results must match bit for bit; "
-        "or edge, which plants NaN, infinities, both zeros, subnormals and ties."
+        "or edge, which plants NaN, infinities, both zeros and ties."
     ),
 ]
 Inputs = Annotated[Path | None, Option(metavar="DIR", help="Use your own raw or .npy files.")]
 Range = Annotated[str | None, Option(metavar="LOW,HIGH", help="Bounds of the random inputs.")]
+AllowNonFinite = Annotated[
+    bool, Option("--allow-non-finite", help="Write a case even if all of its results overflow.")
+]
+AllowSubnormal = Annotated[
+    bool,
+    Option("--allow-subnormal", help="Let results depend on whether subnormals are flushed."),
+]
+FullScale = Annotated[
+    bool,
+    Option(
+        "--full-scale",
+        help="Use all of the scale, as the vector core does; the cube keeps 10 mantissa bits.",
+    ),
+]
 M = Annotated[int, Option("--m", "-m", help="Rows of the result.")]
 N = Annotated[int, Option("--n", "-n", help="Columns of the result.")]
 K = Annotated[int, Option("--k", "-k", help="Length of each sum.")]
@@ -109,6 +123,8 @@ def flat_quant(
     seed: Seed = 0,
     data: Data = "random",
     inputs: Inputs = None,
+    allow_non_finite: AllowNonFinite = False,
+    allow_subnormal: AllowSubnormal = False,
 ) -> None:
     """FlatQuant: x, both factors, the tiling struct, scales and codes."""
 
@@ -124,10 +140,13 @@ def w4a8(
     saturate: Annotated[
         bool, Option("--saturate", help="A float16 result that overflows is 65504, not inf.")
     ] = False,
+    full_scale: FullScale = False,
     range: Range = None,
     seed: Seed = 0,
     data: Data = "random",
     inputs: Inputs = None,
+    allow_non_finite: AllowNonFinite = False,
+    allow_subnormal: AllowSubnormal = False,
 ) -> None:
     """W4A8 matmul: int8 A, packed int4 B, and the result in float16 and float32."""
 
@@ -147,10 +166,13 @@ def matmul(
     scale: Annotated[float | None, Option(help="Multiplies the sums.")] = None,
     offset: Annotated[float | None, Option(help="Added to an 8-bit result.")] = None,
     hf32: Annotated[bool, Option("--hf32", help="Round float32 inputs to HF32.")] = False,
+    full_scale: FullScale = False,
     range: Range = None,
     seed: Seed = 0,
     data: Data = "random",
     inputs: Inputs = None,
+    allow_non_finite: AllowNonFinite = False,
+    allow_subnormal: AllowSubnormal = False,
 ) -> None:
     """Matmul on the cube: A, B, a tiling and the result."""
 
@@ -195,5 +217,6 @@ def clamp(
     seed: Seed = 0,
     data: Data = "random",
     inputs: Inputs = None,
+    allow_subnormal: AllowSubnormal = False,
 ) -> None:
     """Clamp: the source, both bounds, the tiling file and the result."""

@@ -1,22 +1,19 @@
 """Lists of numbers as people type them, or as Python passes them."""
 
 import math
-import re
-import unicodedata
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
-from jaxcube.core.integers import integer
+from jaxcube.core.arguments import LARGEST_SIZE, integer, items, parse_sizes
+from jaxcube.core.arguments import one_of as one_of
 
 Shape = str | int | Sequence[int]
 Block = tuple[int, ...] | None  # rows and columns
 Bounds = str | Sequence[float]
-_LARGEST = 2**62
+_COMMA = r"\s*,\s*"
 
 
-def whole(name: str, value: Any, low: int = 1, high: int = _LARGEST) -> int:
+def whole(name: str, value: Any, low: int = 1, high: int = LARGEST_SIZE) -> int:
     """One integer, given as such or as decimal or 0x text."""
     if isinstance(value, str):
         try:
@@ -26,22 +23,33 @@ def whole(name: str, value: Any, low: int = 1, high: int = _LARGEST) -> int:
     return integer(name, value, low, high)
 
 
-def parse_integers(name: str, value: Any, low: int = 0, high: int = _LARGEST) -> tuple[int, ...]:
-    return _each(value, r"[\s,]+", lambda item: whole(name, item, low, high))
+def real(name: str, value: Any) -> float:
+    """One finite number. A NumPy number becomes Python's, which a manifest can hold."""
+    try:
+        number = math.nan if isinstance(value, bool) else float(value)
+    except TypeError, ValueError, OverflowError:
+        number = math.nan
+    if not math.isfinite(number):
+        raise ValueError(f"{name} must be a number and finite, got {value!r}")
+    return number
+
+
+def parse_integers(
+    name: str, value: Any, low: int = 0, high: int = LARGEST_SIZE
+) -> tuple[int, ...]:
+    return tuple(whole(name, item, low, high) for item in items(name, value, _COMMA, r"\s+"))
 
 
 def parse_shape(shape: Shape, name: str = "shape", low: int = 1) -> tuple[int, ...]:
     """The sizes in `4,16,16`, `4x16x16`, `(4, 16, 16)` or a sequence."""
     try:
-        sizes = _each(shape, r"\s*[,xX*\u00d7]\s*|\s+", lambda item: whole(name, item, low))
+        return parse_sizes(name, shape, low)
     except ValueError:
-        sizes = ()
-    if not sizes:
         kind = "positive sizes" if low else "sizes"
         raise ValueError(
-            f"{name} must be {kind} up to 2^62, as in 4,16,16 or 4x16x16; got {shape!r}"
-        )
-    return sizes
+            f"{name} must be {kind} up to 2^62, with one kind of separator and none for "
+            f"thousands, as in 4,16,16 or 4x16x16; got {shape!r}"
+        ) from None
 
 
 def parse_block(name: str, shape: Shape | None) -> Block:
@@ -50,14 +58,14 @@ def parse_block(name: str, shape: Shape | None) -> Block:
         return None
     if len(sizes := parse_shape(shape, name)) > 2:
         raise ValueError(f"{name} must be ROWS or ROWSxCOLUMNS, got {shape!r}")
-    return (*sizes, _LARGEST)[:2]
+    return (*sizes, LARGEST_SIZE)[:2]
 
 
 def parse_bounds(name: str, value: Bounds | None) -> tuple[float, float] | None:
     if value is None:
         return None
     try:
-        low, high = _each(value, r"[\s,:]+", _real)
+        low, high = map(_bound, items(name, value, r"\s*:\s*", _COMMA, r"\s+"))
     except ValueError:
         low = high = math.nan
     if not -math.inf < low <= high < math.inf:
@@ -65,25 +73,6 @@ def parse_bounds(name: str, value: Bounds | None) -> tuple[float, float] | None:
     return low, high
 
 
-def one_of(name: str, value: str, choices: Sequence[str]) -> str:
-    """The choice that `value` spells, in any case and with `_` or `-`."""
-    for choice in choices:
-        if str(value).strip().lower().replace("_", "-") == choice.lower():
-            return choice
-    raise ValueError(f"{name} must be one of {', '.join(choices)}; got {value!r}")
-
-
-def _real(value: Any) -> float:
+def _bound(value: Any) -> float:
     """Whole numbers stay integers, since float64 cannot hold every int64."""
     return int(value) if str(value).lstrip("+-").isdecimal() else float(value)
-
-
-def _each[Number](
-    value: Any, separator: str, convert: Callable[[Any], Number]
-) -> tuple[Number, ...]:
-    if not isinstance(value, str):
-        return tuple(map(convert, np.array(value, dtype=object).reshape(-1)))
-    # NFKC turns the full-width commas and brackets of a Chinese keyboard into plain ones.
-    text = re.sub(r"[()\[\]'\"]", " ", unicodedata.normalize("NFKC", value))
-    text = text.strip().removesuffix(",").strip()
-    return tuple(map(convert, re.split(separator, text))) if text else ()

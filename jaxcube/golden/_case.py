@@ -1,11 +1,12 @@
 """A job for `write`: the files of one op, and the steps that fill them."""
 
 import dataclasses
+import logging
 import os
 import shlex
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,6 +24,8 @@ GOLDEN = "output/golden.bin"
 OUTPUT = "output/output.bin"
 TILING = "input/input_tiling.bin"
 
+remarks = logging.getLogger("jaxcube.golden")  # what the user should know about a case
+
 
 @dataclasses.dataclass(frozen=True)
 class Input:
@@ -35,6 +38,13 @@ class Input:
 def constant(path: str, array: np.ndarray) -> Input:
     flat = array.reshape(-1)
     return Input(path, Layout(array.dtype, array.shape), lambda start, stop: flat[start:stop])
+
+
+class Results(NamedTuple):
+    """How many elements of the first golden are computed, and what to try if all overflow."""
+
+    size: int
+    remedy: str
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,6 +62,7 @@ class Case:
     steps: int
     step: Callable[[Files, int], None]
     launch: dict[str, int] = dataclasses.field(default_factory=dict)
+    results: Results | None = None  # for the ops that can overflow or underflow
 
     def __post_init__(self) -> None:
         for name, value in self.options.items():

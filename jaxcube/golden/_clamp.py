@@ -4,6 +4,7 @@ from functools import partial
 from typing import Any, Unpack
 
 import jax
+import ml_dtypes
 import numpy as np
 
 from jaxcube import ops
@@ -27,9 +28,10 @@ from jaxcube.golden._case import (
 )
 from jaxcube.golden._edges import Plant, special_values, sprinkle
 from jaxcube.golden._inputs import Inputs
+from jaxcube.golden._magnitudes import require_clear_of_subnormals
 from jaxcube.golden._manifest import Manifest, Output
 from jaxcube.golden._random import limits, uniform
-from jaxcube.golden._storage import Layout
+from jaxcube.golden._storage import Layout, is_float, wide
 from jaxcube.golden._write import Folder, WriteOptions, write
 
 _PATHS = {
@@ -55,6 +57,7 @@ def clamp(
     seed: int = 0,
     data: str = "random",
     inputs: Folder | None = None,
+    allow_subnormal: bool = False,
     soc: Chip = None,
     **how: Unpack[WriteOptions],
 ) -> Manifest:
@@ -69,7 +72,7 @@ def clamp(
         parse_dtype(dtype),
         dict(zip(_RANGES, (range, min_range, max_range), strict=True)),
     )
-    supply = Inputs.of(seed, data, inputs, *given.values())
+    supply = Inputs.of(seed, data, inputs, *given.values(), allow_subnormal=allow_subnormal)
     count, data_size, mode = _sizes(supply, dtype, count, data_size, mode)
     ranges = {name: parse_bounds(name, each) for name, each in given.items()}
     layout, tensors = Layout(dtype, (data_size,)), _TENSOR_BOUNDS[mode]
@@ -104,7 +107,7 @@ def clamp(
             "clamp",
             sizes | {"dtype": dtype.name} | ranges | supply.options | soc_option(soc, chip),
             [
-                *_operands(supply, layout, ranges),
+                *_operands(supply, layout, ranges, tensors),
                 constant(TILING, np.array([*sizes.values()], "<u4")),
             ],
             goldens={GOLDEN: layout},
@@ -131,25 +134,51 @@ def _sizes(supply: Inputs, dtype: np.dtype, count: Any, size: Any, mode: Any) ->
     return count, size, whole("mode", 4 if mode is None else mode, 1, 4)
 
 
-def _operands(supply: Inputs, layout: Layout, ranges: dict[str, Any]) -> list[Input]:
-    operands, least = [], limits(layout.dtype)[0]
+def _operands(
+    supply: Inputs, layout: Layout, ranges: dict[str, Any], tensors: tuple[bool, bool]
+) -> list[Input]:
+    dtype, operands = layout.dtype, []
+    normal = is_float(dtype) and not supply.allow_subnormal
     for number, ((name, path), option) in enumerate(zip(_PATHS.items(), _RANGES, strict=True)):
-        low, high = ranges[option] or (max(_RANGES[option][0], least), _RANGES[option][1])
-        values = uniform(layout.dtype, low, high, option)
-        operands.append(
-            supply.make(number, name, path, layout, values, _edges(layout.dtype, number))
+        low, high = ranges[option] or (
+            max(_RANGES[option][0], limits(dtype)[0]),
+            _RANGES[option][1],
         )
+        values = uniform(dtype, low, high, option, subnormal=not normal)
+        if normal:
+            flag, least = "--" + option.replace("_", "-"), ml_dtypes.finfo(dtype).smallest_normal
+            require_clear_of_subnormals(name, max(-low, high), float(least), f"use a wider {flag}")
+        edges = _edges(dtype, number, tensors if normal else None)
+        operands.append(supply.make(number, name, path, layout, values, edges))
     return operands
 
 
-def _edges(dtype: np.dtype, number: int) -> Plant:
-    """Every other element is special, and in a long case every triple of specials meets."""
+def _edges(dtype: np.dtype, number: int, tensors: tuple[bool, bool] | None) -> Plant:
+    """Every other element is special, and in a long case every triple of specials meets.
+
+    Given which bounds are `tensors`, a subnormal that would be the result is made normal.
+    """
     specials = np.concatenate([special_values(dtype), np.array(_EDGE_BOUNDS).astype(dtype)])
-    scatter = sprinkle(specials, 2, specials.size**number)
+    scatters = [sprinkle(specials, 2, specials.size**each) for each in (0, 1, 2)]
 
     def plant(values: np.ndarray, index: np.ndarray) -> None:
-        scatter(values, index)
+        scatters[number](values, index)
+        if tensors:
+            triple = np.zeros((3, index.size), dtype)
+            for scatter, row in zip(scatters, triple, strict=True):
+                scatter(row, index)
+            _lift_subnormal_results(values, wide(triple), tensors)
         if number:
             values[index == 0] = _EDGE_BOUNDS[number - 1]
 
     return plant
+
+
+def _lift_subnormal_results(
+    values: np.ndarray, triple: np.ndarray, tensors: tuple[bool, bool]
+) -> None:
+    low, high = (triple[1 + each] if tensors[each] else _EDGE_BOUNDS[each] for each in (0, 1))
+    result, own = np.minimum(np.maximum(triple[0], low), high), wide(values)
+    normal = float(ml_dtypes.finfo(values.dtype).smallest_normal)
+    spots = (np.abs(result) < normal) & (result != 0) & (np.abs(own) < normal)
+    values[spots & (own != 0)] = np.copysign(normal, own[spots & (own != 0)])

@@ -1,6 +1,6 @@
 """`--data edge`: special values, planted by position so that even a small case has them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import ml_dtypes
 import numpy as np
@@ -22,6 +22,10 @@ def planted(source: Source, plant: Plant) -> Source:
         return values
 
     return with_edges
+
+
+def zeros(dtype: np.dtype) -> np.ndarray:
+    return np.array([-0.0, 0.0]).astype(dtype)
 
 
 def tiny_values(dtype: np.dtype) -> np.ndarray:
@@ -53,16 +57,18 @@ def sprinkle(specials: np.ndarray, every: int, slowdown: int = 1) -> Plant:
 
 
 def by_row(
-    dtype: np.dtype, width: int, ties: np.ndarray, huge: bool, rows_if_transposed: int = 0
+    width: int,
+    patterns: Mapping[int, np.ndarray],
+    few: np.ndarray,
+    huge: bool,
+    rows_if_transposed: int = 0,
 ) -> Plant:
     """Rows of `width` take turns at being special, since one NaN spoils all that its row makes.
 
-    The eight kinds: `ties` in a repeating pattern; one NaN; one infinity; only zeros; only
-    subnormals; one negative infinity; a few zeros and subnormals; and, if `huge`, one value that
-    is finite but too large for the result.
+    Of every eight rows, those numbered in `patterns` repeat their pattern. Row 1 has one NaN, rows
+    2 and 5 one infinity each, and row 6 has `few` in every fifth place. If `huge`, row 7 has one
+    value that is finite but too large for the result.
     """
-    tiny = tiny_values(dtype)
-    zeros, subnormals = tiny[[0, 2]], tiny[[1, 3, 4, 5]]
     singles = {1: np.nan, 2: np.inf, 5: -np.inf} | ({7: 60000.0} if huge else {})
 
     def plant(values: np.ndarray, index: np.ndarray) -> None:
@@ -70,14 +76,10 @@ def by_row(
         if rows_if_transposed:
             column, row = quick_divmod(index, rows_if_transposed)
         turn, kind = quick_divmod(row, KINDS_OF_ROW)
-        few = (kind == 6) & (quick_divmod(column, 5)[1] == 1)
-        for spots, pattern in (
-            (kind == 0, ties),
-            (kind == 3, zeros),
-            (kind == 4, subnormals),
-            (few, tiny),
-        ):
-            values[spots] = _cycled(pattern, column[spots])
+        fifth = (kind == 6) & (quick_divmod(column, 5)[1] == 1)
+        values[fifth] = _cycled(few, column[fifth])
+        for each, pattern in patterns.items():
+            values[kind == each] = _cycled(pattern, column[kind == each])
         chosen = column == quick_divmod(width - 1 - turn * 7, width)[1]
         for each, value in singles.items():
             values[chosen & (kind == each)] = value

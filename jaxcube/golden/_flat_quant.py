@@ -8,6 +8,7 @@ from typing import Any, Unpack
 import numpy as np
 
 from jaxcube import ops
+from jaxcube.core.arguments import flag
 from jaxcube.core.dtypes import parse_dtype
 from jaxcube.core.integers import ceil_div
 from jaxcube.devices import MAX_TOKENS, Xla
@@ -17,6 +18,7 @@ from jaxcube.golden._arguments import (
     parse_bounds,
     parse_integers,
     parse_shape,
+    real,
     whole,
 )
 from jaxcube.golden._case import (
@@ -30,12 +32,11 @@ from jaxcube.golden._case import (
     padded,
     soc_option,
 )
-from jaxcube.golden._edges import by_row
+from jaxcube.golden._flat_quant_data import operand_inputs, results
 from jaxcube.golden._flat_quant_op import SCALE_RTOL, Op, file_name
 from jaxcube.golden._flat_quant_tiling import host_plan, saved_options, tiling_file, tokens_per_core
 from jaxcube.golden._inputs import Inputs
 from jaxcube.golden._manifest import Manifest
-from jaxcube.golden._random import choice, uniform
 from jaxcube.golden._storage import Layout
 from jaxcube.golden._write import Folder, WriteOptions, write
 
@@ -55,6 +56,8 @@ def flat_quant(
     seed: int = 0,
     data: str = "random",
     inputs: Folder | None = None,
+    allow_non_finite: bool = False,
+    allow_subnormal: bool = False,
     soc: Chip = None,
     **how: Unpack[WriteOptions],
 ) -> Manifest:
@@ -65,7 +68,9 @@ def flat_quant(
     `dst_type_max` and `no_p2`. See `jaxcube.flat_quant` and `jaxcube.flat_quant_mx` for those.
     A tiling file among `inputs` gives the shape and the options that are left out.
     """
-    supply, dtype = Inputs.of(seed, data, inputs, range), parse_dtype(dtype)
+    allowed = {"allow_non_finite": allow_non_finite, "allow_subnormal": allow_subnormal}
+    supply = Inputs.of(seed, data, inputs, range, **allowed)
+    dtype = parse_dtype(dtype)
     if dtype.name not in SCALE_RTOL:
         raise TypeError(f"dtype must be {' or '.join(SCALE_RTOL)}, as on the chip; got {dtype}")
     saved = saved_options(supply, dtype)
@@ -75,9 +80,8 @@ def flat_quant(
     if group_list_type is None:
         group_list_type = saved.group_list_type if group_list is None else 0
     codes = parse_dtype(out_dtype, "out_dtype")
-    op = Op(
-        k, m, n, dtype, codes, float(clip_ratio), float(dst_type_max), saved.has_p2 and not no_p2
-    )
+    ratios = real("clip_ratio", clip_ratio), real("dst_type_max", dst_type_max)
+    op = Op(k, m, n, dtype, codes, *ratios, not flag("no_p2", no_p2) and saved.has_p2)
     kind = whole("group_list_type", group_list_type, 0, 2)
     groups = _group_list(supply, op, group_list, kind)
     bounds = parse_bounds("range", range)
@@ -93,7 +97,7 @@ def flat_quant(
         if groups is not None:
             listed = groups.source(0, groups.layout.size).reshape(groups.layout.shape)
             live = min(int(ops.tokens_to_process(listed, kind, op.k, device)), op.k)
-        operands = _operands(supply, op, bounds)
+        operands = operand_inputs(supply, op, bounds)
         scales, values = op.goldens
 
         def step(files: Files, number: int) -> None:
@@ -124,6 +128,7 @@ def flat_quant(
                 "block_dim": plan.block_dim,
                 "workspace": plan.workspace,
             },
+            results=results(op, live, bounds),
         )
 
     return write(build, folder, **how)
@@ -159,29 +164,3 @@ def _group_list(supply: Inputs, op: Op, given: Any, kind: int) -> Input | None:
     whole("the count of tokens, with a group list,", op.k, 1, 2**31 - 1)
     groups = constant(path, flat.reshape(-1, 2) if kind == 2 and flat.size % 2 == 0 else flat)
     return dataclasses.replace(groups, origin=None if given is not None else own.origin)
-
-
-def _operands(supply: Inputs, op: Op, bounds: tuple[float, float] | None) -> list[Input]:
-    dtype = op.dtype
-    values = left = uniform(dtype, *(bounds or (-1, 1)))
-    if supply.data == "exact":
-        # In units of 2^-12, the absolute terms of the right product sum to 2^20 at most, and those
-        # of the left to about 2^22, many deviations short of 2^24. Both results need rounding.
-        values = choice((np.arange(-63, 64) / 64).astype(dtype))
-        left = choice(np.array([-1, 1, 0][: 2 + (op.m >= 16)], dtype))
-    # With 7 as the largest, the quarters are ties of int4 and of FP4.
-    ties = np.array([7, 2.5, -0.5, 1.5, -3.5, 0.25, -0.75, 1.25, -1.75, 5, -4.5, 6.5, -7], dtype)
-    edges = by_row(dtype, op.m * op.n, ties, huge=True)
-    x = Layout(dtype, (op.k, op.m, op.n))
-    operands = [supply.make(0, "x", file_name(dtype, "input_x"), x, values, edges)]
-    for number, size, gain in ((1, op.m, 2), (2, op.n, 1))[: 1 + op.has_p2]:
-        name, path = f"p{number}", file_name(dtype, f"input_kronecker_p{number}")
-        layout, shift = Layout(dtype, (size, size)), functools.partial(_shift, size, gain)
-        operands.append(supply.make(number, name, path, layout, (left, values)[number - 1], shift))
-    return operands
-
-
-def _shift(size: int, gain: int, values: np.ndarray, index: np.ndarray) -> None:
-    """A factor that only moves and negates values, so that ties reach the quantizer as ties."""
-    row, column = np.divmod(index, size)
-    values[:] = (column == (row + 1) % size) * np.where(row % 3 == 1, -gain, gain)

@@ -2,11 +2,13 @@
 
 import dataclasses
 import os
+from collections.abc import Callable
 from pathlib import Path, PurePosixPath
 from typing import Any, Self
 
 import numpy as np
 
+from jaxcube.core.arguments import flag
 from jaxcube.core.integers import ceil_div
 from jaxcube.golden._arguments import one_of, whole
 from jaxcube.golden._case import Input, Source
@@ -25,9 +27,19 @@ class Inputs:
     seed: int
     data: str
     folder: Path | None
+    allow_subnormal: bool
+    allow_non_finite: bool
 
     @classmethod
-    def of(cls, seed: int, data: str, folder: str | os.PathLike[str] | None, *ranges: Any) -> Self:
+    def of(
+        cls,
+        seed: int,
+        data: str,
+        folder: str | os.PathLike[str] | None,
+        *ranges: Any,
+        allow_subnormal: bool,
+        allow_non_finite: bool = False,
+    ) -> Self:
         data = one_of("data", data, DATA)
         ranged = any(each is not None for each in ranges)
         if folder is not None and not Path(folder).is_dir():
@@ -37,14 +49,19 @@ class Inputs:
         if data == "exact" and ranged:
             raise ValueError("exact data has ranges of its own: leave out range")
         return cls(
-            whole("seed", seed, 0, 2**64 - 1), data, None if folder is None else Path(folder)
+            whole("seed", seed, 0, 2**64 - 1),
+            data,
+            None if folder is None else Path(folder),
+            flag("allow_subnormal", allow_subnormal),
+            flag("allow_non_finite", allow_non_finite),
         )
 
     @property
     def options(self) -> dict[str, Any]:
+        allowed = {n: True for n in ("allow_subnormal", "allow_non_finite") if getattr(self, n)}
         if self.folder:
-            return {"inputs": str(self.folder)}
-        return {"data": self.data, "seed": self.seed}
+            return {"inputs": str(self.folder)} | allowed
+        return {"data": self.data, "seed": self.seed} | allowed
 
     def make(
         self,
@@ -54,14 +71,20 @@ class Inputs:
         layout: Layout,
         distribution: Distribution,
         edges: Plant | None = None,
+        exact: Callable[[Source], Source] | None = None,
     ) -> Input:
-        """The user's file called `name` or `path`, or else values from the stream `number`."""
+        """The user's file called `name` or `path`, or else values from the stream `number`.
+
+        `edges` and `exact` then change those values, each for its own kind of data.
+        """
         if self.folder:
             return self.users_own(name, path, layout)
         source = drawn(layout, distribution, self.seed, number)
-        return Input(
-            path, layout, planted(source, edges) if edges and self.data == "edge" else source
-        )
+        if edges and self.data == "edge":
+            source = planted(source, edges)
+        if exact and self.data == "exact":
+            source = exact(source)
+        return Input(path, layout, source)
 
     def users_own(self, name: str, path: str, layout: Layout) -> Input:
         origin = self.require(name, path)

@@ -1,6 +1,5 @@
 """The files of Ascend C's matmul examples."""
 
-import math
 from functools import partial
 from typing import Any, Unpack
 
@@ -9,32 +8,24 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxcube import ops, tiling
+from jaxcube.core.arguments import flag
 from jaxcube.core.dtypes import parse_dtype
 from jaxcube.devices import Xla
-from jaxcube.golden._arguments import Bounds, parse_bounds
+from jaxcube.golden._arguments import Bounds, parse_bounds, real
 from jaxcube.golden._case import (
     GOLDEN,
     OUTPUT,
     TILING,
     Case,
     Chip,
-    Input,
     choose_chip,
     constant,
     soc_option,
 )
 from jaxcube.golden._inputs import Inputs
 from jaxcube.golden._manifest import Manifest, Output
-from jaxcube.golden._product import (
-    EXACT_DIVISOR,
-    Blocks,
-    Operand,
-    checked_sizes,
-    exact_values,
-    operand_inputs,
-    room_for,
-)
-from jaxcube.golden._random import uniform
+from jaxcube.golden._product import Blocks, Operand, checked_scale, checked_sizes, scaling_device
+from jaxcube.golden._product_data import ProductData
 from jaxcube.golden._storage import Layout, is_float
 from jaxcube.golden._write import Folder, WriteOptions, write
 
@@ -56,32 +47,39 @@ def matmul(
     scale: float | None = None,
     offset: float | None = None,
     hf32: bool = False,
+    full_scale: bool = False,
     range: Bounds | None = None,
     seed: int = 0,
     data: str = "random",
     inputs: Folder | None = None,
+    allow_non_finite: bool = False,
+    allow_subnormal: bool = False,
     soc: Chip = None,
     **how: Unpack[WriteOptions],
 ) -> Manifest:
     """Write A, B, a bias if asked, the planner's tiling, and `output/golden.bin`.
 
     The options are those of `jaxcube.matmul`. The bias is float32, or int32 for integer inputs.
+    `full_scale` is for a kernel that scales on the vector core, since the cube keeps only 10
+    mantissa bits of the scale.
     """
-    supply, bounds = Inputs.of(seed, data, inputs, range), parse_bounds("range", range)
+    allowed = {"allow_non_finite": allow_non_finite, "allow_subnormal": allow_subnormal}
+    supply = Inputs.of(seed, data, inputs, range, **allowed)
+    bounds = parse_bounds("range", range)
     if (dtype := parse_dtype(dtype)).name not in _DTYPES:
         raise TypeError(f"dtype must be one of {', '.join(_DTYPES)}; got {dtype}")
-    if offset is not None and not math.isfinite(offset):
-        raise ValueError(f"offset must be a number and finite, got {offset}")
+    scale = None if scale is None else checked_scale(scale)
+    offset = None if offset is None else real("offset", offset)
     m, n, k = checked_sizes(m, n, k)
-    a = Operand("a", "input/x1_gm.bin", dtype, m, k, transpose_a)
-    b = Operand("b", "input/x2_gm.bin", dtype, n, k, not transpose_b)
-    biases = [_bias(supply, b)] if bias else []
-    abstract = [
-        a.abstract,
-        b.abstract,
-        *(jax.ShapeDtypeStruct((n,), i.layout.dtype) for i in biases),
-    ]
     flags: dict[str, Any] = {"transpose_a": transpose_a, "transpose_b": transpose_b, "hf32": hf32}
+    flags, bias = {name: flag(name, value) for name, value in flags.items()}, flag("bias", bias)
+    scaling = {"full_scale": True} if flag("full_scale", full_scale) else {}
+    if full_scale and scale is None:
+        raise ValueError("full_scale says how a scale is applied, so it needs a scale")
+    a = Operand("a", "input/x1_gm.bin", dtype, m, k, flags["transpose_a"])
+    b = Operand("b", "input/x2_gm.bin", dtype, n, k, not transpose_b)
+    biases = Layout(np.dtype("f4" if is_float(dtype) else "i4"), (n,))
+    abstract = [a.abstract, b.abstract, *[jax.ShapeDtypeStruct((n,), biases.dtype)] * bias]
     asked = None if out_dtype is None else parse_dtype(out_dtype, "out_dtype")
 
     def product(rows: int, columns: int, device: Xla) -> Any:
@@ -96,37 +94,28 @@ def matmul(
 
     def build(chunk_size: int) -> Case:
         chip = choose_chip(soc, result_on, ("910B2", "950"))
-        device, blocks = Xla(like=chip), Blocks(a, b, chunk_size)
+        device, blocks = scaling_device(chip, scale, full_scale), Blocks(a, b, chunk_size)
         out = result_on(device)
+        values = ProductData(supply, a, b, out, scale, bounds, (_BIAS, biases) if bias else None)
+        operands = values.inputs
         plan = tiling.plan(m, n, k, dtype, chip.platform, out_dtype=out, bias=bias, **flags)
         rule = "exact" if not is_float(dtype) else "matmul" if is_float(out) else "codes"
         tile, core = (plan.base_m, plan.base_n), (plan.single_core_m, plan.single_core_n)
         options = {"m": m, "n": n, "k": k, "dtype": dtype.name, "out_dtype": out.name, **flags}
-        options |= {"bias": bias, "scale": scale, "offset": offset, "range": bounds}
+        options |= {"bias": bias, "scale": scale, **scaling, "offset": offset, "range": bounds}
         return Case(
             "matmul",
             options | supply.options | soc_option(soc, chip),
-            [
-                *operand_inputs(supply, a, b, bounds, room_for(out, scale)),
-                *biases,
-                constant(TILING, np.frombuffer(plan.to_bytes(), "<i4")),
-            ],
+            [*operands, constant(TILING, np.frombuffer(plan.to_bytes(), "<i4"))],
             {GOLDEN: Layout(out, (m, n))},
             outputs=(Output("output", OUTPUT, GOLDEN, rule, tile=tile, core=core),),
             steps=blocks.count,
-            step=blocks.step([GOLDEN], product(blocks.rows, blocks.columns, device), biases),
+            step=blocks.step([GOLDEN], product(blocks.rows, blocks.columns, device), operands[2:]),
             launch={"block_dim": plan.used_core_num},
+            results=values.results,
         )
 
     return write(build, folder, **how)
-
-
-def _bias(supply: Inputs, b: Operand) -> Input:
-    dtype = np.dtype("f4" if is_float(b.dtype) else "i4")
-    values = uniform(dtype, -1, 1) if is_float(dtype) else uniform(dtype, -100, 100)
-    if supply.data == "exact" and is_float(dtype):
-        values = exact_values(b, dtype, EXACT_DIVISOR)
-    return supply.make(2, "bias", _BIAS, Layout(dtype, (b.outer,)), values)
 
 
 @partial(

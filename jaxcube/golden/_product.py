@@ -1,7 +1,6 @@
 """What the matmul and the W4A8 case share: operands, and a product in blocks."""
 
 import dataclasses
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,12 +8,13 @@ import jax
 import numpy as np
 
 from jaxcube.core.integers import ceil_div
-from jaxcube.golden._arguments import whole
-from jaxcube.golden._case import Files, Input, even_step, padded
-from jaxcube.golden._edges import Plant, by_row, special_values, sprinkle, tiny_values
-from jaxcube.golden._inputs import Inputs
-from jaxcube.golden._random import Distribution, choice, limits, uniform
-from jaxcube.golden._storage import Layout, RawFile, is_float
+from jaxcube.core.scale_word import SCALE_MANTISSA, pack_scale, unpack_scale
+from jaxcube.devices import Ascend, Xla
+from jaxcube.golden._arguments import real, whole
+from jaxcube.golden._case import Files, Input, even_step, padded, remarks
+from jaxcube.golden._random import limits
+from jaxcube.golden._storage import Layout, RawFile
+from jaxcube.kernels.matmul import Columns, Matmul
 
 _MAX_K = 2**24 - 1  # a block spans all of K
 _WIDER = 4  # operand elements to a byte of the chunk size: a product is fast only in large blocks
@@ -104,70 +104,30 @@ def _piece(total: int, most: int) -> int:
     return total if total <= most else 2 * even_step(ceil_div(total, 2), most // 2)
 
 
-def operand_inputs(
-    supply: Inputs, a: Operand, b: Operand, bounds: tuple[float, float] | None, room: float
-) -> list[Input]:
-    """A and B. `room` is the largest sum that the result can hold, once it is scaled."""
-    if bounds:
-        least, most = limits(b.dtype)  # W4A8's B keeps its own range when A's is wider
-        fits = b.dtype == a.dtype or least <= bounds[0] <= bounds[1] <= most
-        values = [uniform(a.dtype, *bounds), uniform(b.dtype, *(bounds if fits else (least, most)))]
-    elif not is_float(a.dtype):
-        values = _integers(a, b, room)
-    elif supply.data == "exact":
-        values = [exact_values(a, a.dtype, EXACT_DIVISOR), exact_values(a, a.dtype, 1)]
-    else:
-        # A product of two values within w has a deviation of w^2 / 3. Leave room for eight.
-        width = min(2.0 ** math.floor(math.log2(3 * room / (8 * math.sqrt(a.k))) / 2), 1)
-        values = [uniform(a.dtype, -width, width)] * 2
-    return [
-        supply.make(number, each.name, each.path, each.layout(), values[number], _edges(each))
-        for number, each in enumerate((a, b))
-    ]
+@dataclasses.dataclass(frozen=True)
+class VectorScaling(Xla):
+    """A kernel that scales its sums on the vector core, which uses every bit of the scale."""
+
+    def accept_matmul(self, call: Matmul, columns: Columns) -> Matmul:
+        return dataclasses.replace(super().accept_matmul(call, columns), cuts_scale=False)
 
 
-EXACT_DIVISOR = 512  # brings the largest exact sum, 2^24, within float16's range
+def scaling_device(chip: Ascend, scale: float | None, full_scale: bool) -> Xla:
+    """The device that computes the golden. It is remarked on if it changes the scale."""
+    if full_scale:
+        return VectorScaling(like=chip)
+    if scale is not None and (cut := unpack_scale(pack_scale(scale))[0]) != np.float32(scale):
+        remarks.info(
+            "The scale %s was cut to %s, as the cube keeps %d bits of its mantissa. For a kernel "
+            "that scales on the vector core, pass --full-scale.",
+            *(scale, float(cut), SCALE_MANTISSA),
+        )
+    return Xla(like=chip)
 
 
-def exact_values(operand: Operand, dtype: np.dtype, divisor: int) -> Distribution:
-    """Integers so small that K products and a bias sum to less than 2^24 in any order.
-
-    Zero is left out, since the sign of a sum of zeros does depend on how it is formed.
-    """
-    significand = 255 if operand.dtype.name == "bfloat16" else 2047
-    largest = min(math.isqrt(2**24 // (operand.k + 1)), significand)
-    integers = np.setdiff1d(np.arange(-largest, largest + 1), [0])
-    return choice((integers / divisor).astype(dtype))
-
-
-def _integers(a: Operand, b: Operand, room: float) -> list[Distribution]:
-    """The widest values for which a sum eight deviations out still fits. A's mean is zero."""
-    (_, a_most), (b_least, b_most) = limits(a.dtype), limits(b.dtype)
-    for width in range(a_most, 0, -1):
-        ranges = (-width, width), (max(-width - 1, b_least), min(width, b_most))
-        squares = (np.square(np.arange(low, high + 1)).mean() for low, high in ranges)
-        if 8 * math.sqrt(a.k * math.prod(squares)) <= room:
-            break
-    return [uniform(each.dtype, *bounds) for each, bounds in zip((a, b), ranges, strict=True)]
-
-
-def _edges(operand: Operand) -> Plant | None:
-    dtype = operand.dtype
-    if operand.layout().packed:
-        return None  # sixteen values are all there anyway
-    if not is_float(dtype):
-        return sprinkle(special_values(dtype), 3)
-    if operand.name == "b":  # a NaN here would spoil a column of every row
-        return sprinkle(tiny_values(dtype), 7)
-    # 1.5 times an odd significand often lies halfway between two results.
-    ties = np.zeros(operand.k, dtype)
-    ties[0] = 1.5
-    return by_row(dtype, operand.k, ties, False, operand.outer * operand.k_first)
-
-
-def room_for(out_dtype: np.dtype, scale: float | None) -> float:
-    if scale is not None and not 2**-126 <= abs(scale) <= limits(np.dtype("f4"))[1]:
+def checked_scale(scale: Any) -> float:
+    if not 2**-126 <= abs(scale := real("scale", scale)) <= limits(np.dtype("f4"))[1]:
         raise ValueError(
             f"scale must be a finite float32 that is not zero or subnormal, got {scale}"
         )
-    return min(limits(out_dtype)[1] / abs(scale or 1), 2**31 - 1)
+    return scale

@@ -30,15 +30,23 @@ class Distribution:
 
 
 @functools.lru_cache(maxsize=32, typed=True)
-def uniform(dtype: np.dtype, low: float, high: float, name: str = "range") -> Distribution:
-    """Floats between the bounds, or integers from `low` to `high` inclusive."""
+def uniform(
+    dtype: np.dtype, low: float, high: float, name: str = "range", subnormal: bool = True
+) -> Distribution:
+    """Floats between the bounds, or integers from `low` to `high` inclusive.
+
+    Unless `subnormal`, a value that would be subnormal becomes the nearest normal one.
+    """
     least, most = limits(dtype)
     if not least <= low <= high <= most or not (is_float(dtype) or low % 1 == high % 1 == 0):
         raise ValueError(f"{name} must be values of {dtype}, {least} to {most}; got {low}, {high}")
     if is_float(dtype):
         lane = np.uint16 if dtype.itemsize <= 2 else np.uint32
         width = (high - low) / (np.iinfo(lane).max + 1)
-        spread = functools.partial(_spread, low, width)
+        spread: Callable[[np.ndarray], np.ndarray] = functools.partial(_spread, low, width)
+        # The steps of a wider float32 range pass over the subnormals, which saves looking.
+        if not subnormal and (lane is np.uint16 or width < 2**-60):
+            spread = functools.partial(_normal, spread, dtype)
         if lane is np.uint16:
             return choice(spread(np.arange(1 << 16)).astype(dtype))
         return Distribution(lane, spread)
@@ -54,6 +62,22 @@ def _spread(low: float, width: float, bits: np.ndarray) -> np.ndarray:
     values *= width
     values += low
     return values
+
+
+def _normal(
+    spread: Callable[[np.ndarray], np.ndarray], dtype: np.dtype, bits: np.ndarray
+) -> np.ndarray:
+    values, least = spread(bits), float(ml_dtypes.finfo(dtype).smallest_normal)
+    return np.where(np.abs(values) < least, np.sign(values) * least, values)
+
+
+def away_from_zero(largest: float, sign: int = 0) -> Distribution:
+    """Magnitudes from half of `largest` up to it, with that `sign`, or with either if it is 0."""
+
+    def convert(bits: np.ndarray) -> np.ndarray:
+        return _spread(largest / 2, largest / 2**33, bits) * (sign or np.where(bits & 1, -1, 1))
+
+    return Distribution(np.uint32, convert)
 
 
 def choice(values: np.ndarray) -> Distribution:

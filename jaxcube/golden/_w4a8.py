@@ -9,12 +9,14 @@ import ml_dtypes
 import numpy as np
 
 from jaxcube import ops
+from jaxcube.core.arguments import flag
 from jaxcube.devices import Xla
 from jaxcube.golden._arguments import Bounds, parse_bounds
 from jaxcube.golden._case import OUTPUT, Case, Chip, choose_chip, soc_option
 from jaxcube.golden._inputs import Inputs
 from jaxcube.golden._manifest import Manifest, Output
-from jaxcube.golden._product import Blocks, Operand, checked_sizes, operand_inputs, room_for
+from jaxcube.golden._product import Blocks, Operand, checked_scale, checked_sizes, scaling_device
+from jaxcube.golden._product_data import ProductData
 from jaxcube.golden._storage import Layout
 from jaxcube.golden._write import Folder, WriteOptions, write
 
@@ -35,23 +37,31 @@ def w4a8(
     transpose_a: bool = False,
     transpose_b: bool = False,
     saturate: bool = False,
+    full_scale: bool = False,
     range: Bounds | None = None,
     seed: int = 0,
     data: str = "random",
     inputs: Folder | None = None,
+    allow_non_finite: bool = False,
+    allow_subnormal: bool = False,
     soc: Chip = None,
     **how: Unpack[WriteOptions],
 ) -> Manifest:
     """Write int8 A, packed int4 B, and `(A @ B) * scale` in float16 and float32, under `data/`.
 
-    `saturate` makes a float16 result that overflows 65504, not infinite.
+    `saturate` makes a float16 result that overflows 65504, not infinite. `full_scale` is for a
+    kernel that scales on the vector core, since the cube keeps only 10 mantissa bits of the scale.
     """
-    supply, bounds = Inputs.of(seed, data, inputs, range), parse_bounds("range", range)
+    allowed = {"allow_non_finite": allow_non_finite, "allow_subnormal": allow_subnormal}
+    supply = Inputs.of(seed, data, inputs, range, **allowed)
+    bounds, scale = parse_bounds("range", range), checked_scale(scale)
     m, n, k = checked_sizes(m, n, k)
-    a = Operand("a", "data/inputA.dat", np.dtype("i1"), m, k, transpose_a)
-    b = Operand("b", "data/inputB.dat", np.dtype(ml_dtypes.int4), n, k, not transpose_b)
-    room = room_for(np.dtype("f2"), scale)
     flags = {"transpose_a": transpose_a, "transpose_b": transpose_b, "saturate": saturate}
+    flags = {name: flag(name, value) for name, value in flags.items()}
+    scaling = {"full_scale": True} if flag("full_scale", full_scale) else {}
+    a = Operand("a", "data/inputA.dat", np.dtype("i1"), m, k, flags["transpose_a"])
+    b = Operand("b", "data/inputB.dat", np.dtype(ml_dtypes.int4), n, k, not transpose_b)
+    values = ProductData(supply, a, b, np.dtype("f2"), scale, bounds)
     product = partial(_product, scale=np.float32(scale), **flags)
 
     def check(device: Xla) -> None:
@@ -59,16 +69,17 @@ def w4a8(
 
     def build(chunk_size: int) -> Case:
         chip = choose_chip(soc, check, ("910B2",))
-        device, blocks = Xla(like=chip), Blocks(a, b, chunk_size)
-        options = {"m": m, "n": n, "k": k, "scale": scale, **flags, "range": bounds}
+        device, blocks = scaling_device(chip, scale, full_scale), Blocks(a, b, chunk_size)
+        options = {"m": m, "n": n, "k": k, "scale": scale, **scaling, **flags, "range": bounds}
         return Case(
             "w4a8",
             options | supply.options | soc_option(soc, chip),
-            operand_inputs(supply, a, b, bounds, room),
+            values.inputs,
             {path: Layout(dtype, (m, n)) for path, dtype in _GOLDENS.items()},
             outputs=(Output("output", OUTPUT, next(iter(_GOLDENS)), "exact"),),
             steps=blocks.count,
             step=blocks.step(list(_GOLDENS), partial(product, n=blocks.columns, device=device)),
+            results=values.results,
         )
 
     return write(build, folder, **how)

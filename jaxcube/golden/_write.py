@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import TypedDict
 
 import jax
-import ml_dtypes
 import numpy as np
 
 from jaxcube.golden._arguments import whole
@@ -20,7 +19,8 @@ from jaxcube.golden._case import Case, Files
 from jaxcube.golden._checksums import checksums
 from jaxcube.golden._manifest import MANIFEST, File, Manifest, flaws
 from jaxcube.golden._staging import publish, staged, staging
-from jaxcube.golden._storage import CHUNK_SIZE, WINDOW, RawFile, bits, is_float, spans
+from jaxcube.golden._storage import CHUNK_SIZE, RawFile
+from jaxcube.golden._survey import census, vet
 from jaxcube.golden._workers import in_step, run_steps
 
 Folder = str | os.PathLike[str]
@@ -80,8 +80,9 @@ def write(
         with together():
             if leader:
                 sums |= {path: checksum(files[path].path) for path in case.goldens}
-                _flush(folder, files)
-                counts = {path: _count_non_finite(files[path]) for path in case.goldens}
+                found = {path: census(files[path]) for path in case.goldens}
+                vet(case, files, found[case.outputs[0].golden])
+                counts = {path: each.non_finite for path, each in found.items()}
                 sealed = tuple(
                     replace(f, sha256=sums[f.path].result(), non_finite=counts.get(f.path, 0))
                     for f in planned
@@ -160,21 +161,3 @@ def _check_way_is_clear(folder: Path, planned: list[File], force: bool) -> list[
                 "choose another folder, or replace it with --force"
             )
     return sorted(ours - paths - {MANIFEST})
-
-
-def _flush(folder: Path, files: Files) -> None:
-    """Only a power cut needs the wait for the disk, and only if there is something to lose."""
-    if any((folder / path).exists() for path in (MANIFEST, *files)):
-        for file in files.values():
-            with open(file.path, "r+b") as handle:
-                os.fsync(handle.fileno())
-
-
-def _count_non_finite(file: RawFile) -> int:
-    dtype = file.layout.dtype
-    if file.layout.packed or not is_float(dtype):
-        return 0
-    info = ml_dtypes.finfo(dtype)
-    exponent = ((1 << info.nexp) - 1) << info.nmant
-    windows = (bits(file.read(span.start, span.stop)) for span in spans(file.layout.units, WINDOW))
-    return sum(int(np.count_nonzero(window & exponent == exponent)) for window in windows)

@@ -58,7 +58,9 @@ def test_key_4_has_its_left_tiling_before_its_right(tmp_path):
     assert manifest.launch["tiling_key"] == 4 and manifest.launch["workspace"] == plan.workspace
     # Exact data at its largest: sums of absolute terms stay under 2^24 units, and Y is finite.
     x, p1, p2 = (each.astype(np.float64) for each in operands(tmp_path, manifest))
-    assert (np.abs(x) @ np.abs(p2)).max() < 2**12 > (np.abs(p1) @ np.abs(x @ p2)).max()
+    assert (np.abs(x) @ np.abs(p2)).max() < 2**12 > (np.abs(p1[1:]) @ np.abs(x @ p2)).max()
+    # The first row of p1 has only two terms, which cancel but for a power of two.
+    assert not p1[0, 2:].any() and p1[0, 0] - p1[0, 1] == 4 and (x[:, 0] == -x[:, 1]).all()
     assert not any(file.non_finite for file in manifest.files)
 
 

@@ -17,7 +17,7 @@ def product(folder, manifest, sums=np.float64):
     [
         {"dtype": "half", "k": 8192, "bias": True},
         {"dtype": "bf16", "transpose_a": True, "out_dtype": "float32"},
-        {"dtype": "float", "transpose_b": True, "hf32": True},
+        {"dtype": "float", "transpose_b": True},
         {"dtype": "int8", "bias": True, "chunk_size": 200},
         {"dtype": "int4", "chunk_size": 200},
     ],
@@ -29,10 +29,7 @@ def test_exact_data_equals_a_float64_product(tmp_path, options):
     np.testing.assert_array_equal(result, product(tmp_path, manifest).astype(result.dtype))
     assert np.isfinite(result).all() and manifest.outputs[0].rule == "exact"
     if options["dtype"] == "half":
-        a, b = (np.abs(load(tmp_path, manifest, name).astype(float)) for name in ("x1", "x2"))
-        assert (512 * a.max(), b.max()) == (45, 45) and (
-            result != product(tmp_path, manifest)
-        ).any()
+        assert (result != product(tmp_path, manifest)).mean() > 0.5  # they still need rounding
 
 
 def test_default_rule_allows_rounding_and_no_more(tmp_path):

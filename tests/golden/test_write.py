@@ -163,7 +163,7 @@ def test_a_folder_of_the_first_release_opens_whole(tmp_path):
     assert manifest.to_json() == (released / "manifest.json").read_text()
     run_perfect_kernel(folder, manifest)
     assert golden.compare(folder)
-    assert golden.flat_quant(folder, **manifest.options) == manifest  # and the same bytes again
+    assert golden.flat_quant(folder, **manifest.options).command == manifest.command
 
 
 def test_a_chip_from_its_ini_file(tmp_path):
