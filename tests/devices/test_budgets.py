@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 import jaxcube
-from jaxcube.devices import Ascend, BufferOverflowError, PlatformInfo, Xla
+from jaxcube import tiling
+from jaxcube.devices import Ascend, BufferOverflowError, Columns, Matmul, PlatformInfo, Xla
 from tests import oracle
 
 RNG = np.random.default_rng(0)
@@ -89,3 +90,29 @@ def test_gradients_pass_the_tiles_of_the_scaling():
 
     gradients = (jax.grad(total)(X[1], d) for d in (chip("910B2", ub_size=8000), Xla()))
     chex.assert_trees_all_equal(*gradients)
+
+
+def traced_cube(platform):
+    """The account of the cube's loops alone, with the tiling rules out of the way."""
+    t = tiling.plan(64, 64, 128, cores=1, base_m=32, base_n=16, base_k=64, bias=True)
+    steps = {"step_m": 1, "step_n": 1, "step_ka": 1, "step_kb": 2, "depth_a1": 2, "depth_b1": 2}
+    t = dataclasses.replace(t, db_l0a=2, db_l0b=2, db_l0c=2, **steps)
+    a, b, bias = (np.ones(shape, "float16") for shape in [(64, 128), (128, 64), (1, 64)])
+    call = Matmul(64, 64, 128, a.dtype, a.dtype, tiling=t)
+    jax.eval_shape(lambda: platform.matmul(a, b, Columns(bias), call))
+
+
+@pytest.mark.parametrize(
+    ("buffer", "needed"),
+    [
+        ("L1", 2 * (2 * 32 * 64 + 128 * 16 + 16)),  # two tiles of A, one of B, and the bias
+        ("L0A", 2 * 2 * 32 * 64),
+        ("L0B", 2 * 2 * 64 * 16),
+        ("L0C", 2 * 4 * 32 * 16),
+        ("BT", 4 * 16),
+    ],
+)
+def test_the_cube_charges_each_tile_of_its_loops(buffer, needed):
+    with pytest.raises(BufferOverflowError) as caught:
+        traced_cube(chip("910B2", **{f"{buffer.lower()}_size": needed - 1}))
+    assert (caught.value.buffer, caught.value.needed) == (buffer, needed)
