@@ -25,6 +25,11 @@ def array(name: str, value: Any) -> Any:
     return value.numpy(force=True)
 
 
+def on_host(tree: Any) -> Any:
+    """The arrays in NumPy. It waits first: reading a result that has failed can hang for ever."""
+    return jax.tree.map(np.asarray, jax.block_until_ready(tree))
+
+
 def floats(name: str, value: Any) -> Any:
     """`value` as a float16, bfloat16 or float32 array. Float64 counts as float32."""
     value = array(name, value)
@@ -42,7 +47,7 @@ def finite(name: str, value: Any) -> np.ndarray:
     """Finite floats on the host, where cutting and padding them compiles nothing."""
     if is_traced(value):
         raise TypeError(f"{name} is traced, but its values are needed: call this outside jit")
-    values = np.asarray(floats(name, value))
+    values = on_host(floats(name, value))
     if not np.isfinite(values).all():
         index = [int(i) for i in np.argwhere(~np.isfinite(values))[0]]
         raise ValueError(
@@ -76,7 +81,7 @@ def weight_shape(name: str, shape: tuple[int, ...], width: int) -> None:
 
 def ties(value: Any, width: int) -> np.ndarray:
     """For each channel, the number of the output that it comes from."""
-    sources = np.asarray(array("ties", value))
+    sources = on_host(array("ties", value))
     if sources.shape != (width,) or sources.dtype.kind not in "iu":
         raise ValueError(f"ties must be {width} integers, got {sources.dtype} {sources.shape}")
     for source in sources.min(), sources.max():

@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxcube.core.integers import integer
+from jaxcube.core.arguments import flag, integer
 from jaxcube.learn import _arguments as check
 from jaxcube.learn._choice import choose
 from jaxcube.learn._closed_form import closed_form, usual_clip
@@ -20,7 +20,7 @@ from jaxcube.learn._layers import QuantLinear
 from jaxcube.learn._refine import descend, search_clip
 from jaxcube.learn._rounding import for_noisy_input, quantize, row_clips, weight_rows
 from jaxcube.learn._statistics import Sample, Statistics, batches
-from jaxcube.learn._transform import Transform, deployable, single
+from jaxcube.learn._transform import Transform, deployable, single, with_clip_in_range
 from jaxcube.ops import Quantized
 
 _MOST_STEPS = 10**6
@@ -63,6 +63,8 @@ def calibrate(
         start: a transform to start from, in place of the closed form.
     """
     steps = integer("steps", steps, 0, _MOST_STEPS)
+    search, gptq = flag("search", search), flag("gptq", gptq)
+    channel_scale = flag("channel_scale", channel_scale)
     if not 0 < learning_rate < math.inf:
         raise ValueError(f"learning_rate must be positive and finite, got {learning_rate!r}")
     width, stream = (x.width, iter(())) if isinstance(x, Statistics) else batches(x)
@@ -79,7 +81,7 @@ def calibrate(
     ends = np.cumsum([len(weight) for weight in weights.values()])
     with check.offline():
         stacked, units = _stacked(list(weights.values()))
-        transforms = [start or closed_form(statistics, stacked, tied, bool(channel_scale))]
+        transforms = [start or closed_form(statistics, stacked, tied, channel_scale)]
         if steps:
             rate = float(learning_rate)
             transforms.append(descend(transforms[0], stacked, statistics, tied, rate, steps))
@@ -87,9 +89,9 @@ def calibrate(
         if others:
             best = choose([best, *others], stacked, ends, _judged_on(x, statistics))
 
-    values, scales = (np.split(np.asarray(part), ends[:-1]) for part in best.weight)
+    values, scales = (np.split(part, ends[:-1]) for part in check.on_host(best.weight))
     layers = {}
-    for key, codes, scale, unit in zip(weights, values, scales, np.asarray(units), strict=True):
+    for key, codes, scale, unit in zip(weights, values, scales, check.on_host(units), strict=True):
         *weight, own_bias = jax.device_put((codes, scale * unit, biases[key]))
         layers[key] = QuantLinear(best.transform, Quantized(*weight), own_bias)
     if isinstance(w, Mapping):
@@ -134,9 +136,9 @@ def _candidates(
 def _judged_on(x: Any, statistics: Statistics) -> Sample:
     """Every token of an array, and else the sample, on the host."""
     if hasattr(x, "shape"):
-        tokens = np.asarray(check.floats("x", x)).reshape(-1, statistics.width)
+        tokens = check.on_host(check.floats("x", x)).reshape(-1, statistics.width)
         return Sample(tokens, np.ones(len(tokens), np.float32))
-    return jax.tree.map(lambda a: np.asarray(a)[: int(statistics.count)], statistics.sample())
+    return jax.tree.map(lambda a: a[: int(statistics.count)], check.on_host(statistics.sample()))
 
 
 def _linears(w: Any, bias: Any, width: int) -> tuple[dict[Any, Any], dict[Any, Any]]:
@@ -165,11 +167,11 @@ def _by_key(value: Any, rank: int) -> dict[Any, Any]:
 
 
 def _checked_start(start: Transform, width: int) -> Transform:
-    start = single(start)
+    start = single(with_clip_in_range(start))
     if start.width != width:
         raise ValueError(f"start must take the {width} channels of x, got {start.width}")
     if start.size % 2:
         raise ValueError(f"start must have an even size to pack codes in twos, got {start.size}")
     if np.ndim(start.clip_ratio):
         raise ValueError(f"start must have one clip ratio, got shape {start.clip_ratio.shape}")
-    return single(deployable(start))
+    return single(deployable(jax.tree.map(jnp.array, start)))  # a copy, since the layers keep it

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxcube.learn._arguments import on_host
 from jaxcube.learn._chunks import chunks, padded
 from jaxcube.learn._layers import QuantLinear
 from jaxcube.learn._refine import log_noise
@@ -24,12 +25,13 @@ def choose(
     for size, chunk in chunks(sample):
         wanted = _exact(chunk.x, w)
         for i, candidate in enumerate(candidates):
-            tokens, rows = _squared_errors(candidate, chunk, wanted)
-            by_token[i].append(np.asarray(tokens)[:size])
-            by_row[i] += np.asarray(rows)
+            tokens, rows = on_host(_squared_errors(candidate, chunk, wanted))
+            by_token[i].append(tokens[:size])
+            by_row[i] += rows
     by_weight = np.add.reduceat(by_row, [0, *ends[:-1]], axis=1)
     allowed = [0, *np.flatnonzero((by_weight <= by_weight[0]).all(1))]
-    noise = [float(log_noise(padded(np.concatenate(e)), padded(sample.weights))) for e in by_token]
+    weights = padded(sample.weights)
+    noise = on_host([log_noise(padded(np.concatenate(errors)), weights) for errors in by_token])
     return candidates[min(allowed, key=noise.__getitem__)]
 
 

@@ -11,9 +11,10 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxcube.core.arrays import entry_point
 from jaxcube.learn import _arguments as check
 from jaxcube.learn._layers import FakeQuantLinear, Layer, QuantLinear
-from jaxcube.learn._transform import single
+from jaxcube.learn._transform import single, with_clip_in_range
 
 
 def fold(
@@ -39,8 +40,8 @@ def fold(
     readers = jax.tree.leaves(layers, _is_layer)
     if not readers or not all(map(_is_layer, readers)):
         raise TypeError("layers must be a QuantLinear or a FakeQuantLinear, or a pytree of them")
-    first = single(readers[0].transform, None)
-    scales = [reader.transform.channel_scale for reader in readers]
+    first = single(with_clip_in_range(readers[0].transform), None)
+    scales = [jax.block_until_ready(reader.transform.channel_scale) for reader in readers]
     if not all(s is scales[0] or np.array_equal(s, scales[0]) for s in scales):
         raise ValueError("layers must share one channel scale: calibrate their weights in one call")
     if first.channel_scale is None:
@@ -99,7 +100,7 @@ def _by_output(scale: np.ndarray, sources: np.ndarray | None, shape: tuple[int, 
     return shared
 
 
-@jax.jit
+@entry_point()
 def _times(array: Array, scale: Array) -> Array:
     wide = array.astype(jnp.float32) * scale.reshape(-1, *[1] * (array.ndim - 1))
     return wide.astype(array.dtype)
@@ -107,7 +108,7 @@ def _times(array: Array, scale: Array) -> Array:
 
 def _unscaled(layer: Any) -> Any:
     if isinstance(layer, FakeQuantLinear):
-        weight = check.floats("weight", layer.weight).astype(jnp.float32)
-        scale = jnp.asarray(layer.transform.channel_scale, jnp.float32)
+        weight = jnp.array(check.floats("weight", layer.weight), jnp.float32)
+        scale = jnp.array(check.floats("channel_scale", layer.transform.channel_scale), jnp.float32)
         layer = layer.replace(weight=weight / scale[None, : weight.shape[1]])
     return layer.replace(transform=layer.transform.replace(channel_scale=None))

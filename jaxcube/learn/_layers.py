@@ -9,11 +9,11 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxcube.core.arrays import is_traced
+from jaxcube.core.arrays import entry_point
 from jaxcube.core.integers import integer
 from jaxcube.core.rounding import narrow
 from jaxcube.learn import _arguments as check
-from jaxcube.learn._transform import Transform, single
+from jaxcube.learn._transform import LEAST_CLIP, Transform, single, with_clip_in_range
 from jaxcube.ops import Quantized, dequantize, quant_matmul, unpack_int4
 
 TOP = 7  # the largest int4 code
@@ -34,6 +34,11 @@ class QuantLinear:
     weight: Quantized
     bias: Array | None = None
 
+    def __post_init__(self) -> None:
+        # However this layer was made, its clip ratio is one for four bits.
+        if isinstance(self.transform, Transform) and self.transform.clip_bits != 4:
+            object.__setattr__(self, "transform", self.transform.replace(clip_bits=4))
+
     def __call__(self, x: ArrayLike) -> Array:
         return _integer_forward(self, check.floats("x", x))
 
@@ -51,8 +56,7 @@ class QuantLinear:
         dtype = check.float_dtype(dtype)
         transform = single(self.transform, dtype)
         weight, clip = _float_weight(transform, self.weight, dtype)
-        if (_bits("activation_bits", activation_bits) or 16) > 4:
-            transform = transform.replace(clip_ratio=np.float32(1))
+        _bits("activation_bits", activation_bits)
         return FakeQuantLinear(transform, weight, self.bias, clip, activation_bits)
 
 
@@ -60,6 +64,9 @@ class QuantLinear:
 @dataclasses.dataclass(frozen=True, eq=False)
 class FakeQuantLinear:
     """The arithmetic of `QuantLinear` in floats, with a gradient for `x` and for every array here.
+
+    An optimiser may train those arrays as they are: a clip ratio that it moves out of range is read
+    as its reflection into the range.
 
     Attributes:
         transform: what is done to `x`.
@@ -81,7 +88,14 @@ class FakeQuantLinear:
         return _float_forward(self._checked(x.dtype), x)
 
     def replace(self, **changes: Any) -> FakeQuantLinear:
-        return dataclasses.replace(self, **changes)
+        """A changed copy. A side that gets more bits loses its clip, unless a new one is given."""
+        new = dataclasses.replace(self, **changes)
+        if "weight_clip" not in changes and (new.weight_bits or 16) > (self.weight_bits or 16):
+            new = new.replace(weight_clip=np.ones(np.shape(self.weight_clip), np.float32))
+        wider = (new.activation_bits or 16) > (self.activation_bits or 16)
+        if "transform" not in changes and wider and not self.transform.clip_bits:
+            new = new.replace(transform=self.transform.replace(clip_bits=self.activation_bits))
+        return new
 
     def pack(self, dtype: DTypeLike) -> QuantLinear:
         """The `QuantLinear` with the codes that this layer uses for activations of `dtype`."""
@@ -91,17 +105,13 @@ class FakeQuantLinear:
         return _pack(self._checked(dtype), dtype)
 
     def _checked(self, dtype: np.dtype) -> FakeQuantLinear:
-        # Above 1 is allowed: the twin of a row that never reaches the top code needs it.
-        if (
-            not is_traced(self.weight_clip)
-            and not (least := np.asarray(self.weight_clip).min()) > 0
-        ):
-            raise ValueError(f"weight_clip must be positive, got {least}")
+        if isinstance(self.weight_clip, int | float) and not np.min(self.weight_clip) > 0:
+            raise ValueError(f"weight_clip must be positive, got {self.weight_clip}")
         return FakeQuantLinear(
-            single(self.transform, dtype),
+            single(with_clip_in_range(self.transform), dtype),
             check.floats("weight", self.weight),
             None if self.bias is None else check.floats("bias", self.bias),
-            self.weight_clip,
+            check.array("weight_clip", self.weight_clip),
             _bits("activation_bits", self.activation_bits),
             _bits("weight_bits", self.weight_bits),
         )
@@ -114,13 +124,13 @@ def _bits(name: str, bits: int | None) -> int | None:
     return None if bits in (None, 16) else integer(name, bits, 2, 8)
 
 
-@jax.jit
+@entry_point()
 def _integer_forward(layer: QuantLinear, x: Array) -> Array:
     y = quant_matmul(layer.transform.quantize(x), layer.weight, out_dtype=x.dtype)
     return _biased(y, layer.bias, x.dtype)
 
 
-@jax.jit
+@entry_point()
 def _float_forward(layer: FakeQuantLinear, x: Array) -> Array:
     z = layer.transform(x, bits=layer.activation_bits).astype(jnp.float32)
     inverse, w = _weight_side(layer, x.dtype)
@@ -128,7 +138,7 @@ def _float_forward(layer: FakeQuantLinear, x: Array) -> Array:
     return _biased(jnp.einsum("...i,oi->...o", z, w, precision="highest"), layer.bias, x.dtype)
 
 
-@jax.jit(static_argnums=1)
+@entry_point(static=1)
 def _pack(layer: FakeQuantLinear, dtype: np.dtype) -> QuantLinear:
     inverse, w = _weight_side(layer, dtype)
     return QuantLinear(layer.transform, inverse.quantize(w, device="xla"), layer.bias)
@@ -140,10 +150,12 @@ def _weight_side(layer: FakeQuantLinear, dtype: np.dtype) -> tuple[Transform, Ar
     # The twin of a padded layer has weight columns for the padding too.
     padding = 0 if w.shape[1:] == (transform.size,) else transform.padding
     check.weight_shape("weight", w.shape, transform.size - padding)
-    return transform.for_weights(dtype).replace(clip_ratio=layer.weight_clip, padding=padding), w
+    # Above 1 is allowed: the twin of a row that never reaches the top code needs it.
+    clip = jnp.maximum(jnp.abs(layer.weight_clip), LEAST_CLIP)
+    return transform.for_weights(dtype).replace(clip_ratio=clip, padding=padding), w
 
 
-@jax.jit(static_argnums=2)
+@entry_point(static=2)
 def _float_weight(transform: Transform, weight: Quantized, dtype: np.dtype) -> tuple[Array, Array]:
     """The weight before its transform, and the clip ratios that give its codes again."""
     p1, p2 = (narrow(p, dtype).astype(jnp.float32).T for p in (transform.p1, transform.p2))

@@ -7,7 +7,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxcube.core.arrays import is_traced
+from jaxcube.core.arguments import flag
+from jaxcube.core.arrays import entry_point, is_traced
 from jaxcube.learn import _arguments as check
 from jaxcube.learn._transform import Transform, single
 
@@ -33,7 +34,7 @@ class Parameters(NamedTuple):
     @classmethod
     def zeros(cls, start: Transform, *, orthogonal: bool = False) -> Parameters:
         """With `orthogonal`, the factors only rotate, and keep their condition numbers."""
-        return _zeros(single(start), bool(orthogonal))
+        return _zeros(single(start), flag("orthogonal", orthogonal))
 
     def move(self, start: Transform, *, ties: ArrayLike | None = None) -> Transform:
         """The transform at these parameters. Channels with equal `ties` are scaled alike."""
@@ -60,7 +61,7 @@ def _zeros(start: Transform, orthogonal: bool) -> Parameters:
     return Parameters(factors, None if orthogonal else factors, scale, jnp.float32(0))
 
 
-@jax.jit
+@entry_point()
 def _move(parameters: Parameters, start: Transform, ties: Array | None) -> Transform:
     free = jax.tree.map(lambda p: _REACH * jnp.tanh(p.astype(jnp.float32) / _REACH), parameters)
     start = jax.tree.map(lambda leaf: leaf.astype(jnp.float32), start)
@@ -73,7 +74,7 @@ def _move(parameters: Parameters, start: Transform, ties: Array | None) -> Trans
     if free.log_clip is not None:
         # Reflected at 1, where a clamp would lose the gradient for good.
         clip = jnp.exp(-jnp.abs(jnp.log(clip) + _CLIP_PACE * free.log_clip))
-    return Transform(p1, p2, scale, clip, start.padding)
+    return Transform(p1, p2, scale, clip, start.padding, start.clip_bits)
 
 
 def _rotation(free: Array) -> Array:

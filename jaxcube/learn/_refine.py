@@ -4,8 +4,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import ArrayLike
 
+from jaxcube.core.arrays import entry_point
 from jaxcube.core.integers import ceil_div
+from jaxcube.learn._arguments import array
 from jaxcube.learn._closed_form import usual_clip
 from jaxcube.learn._extra import optax
 from jaxcube.learn._layers import FakeQuantLinear
@@ -19,12 +22,17 @@ _BATCH = 512
 _TINY = 1e-30
 
 
-@jax.jit
-def log_noise(errors: Array, weights: Array | None = None) -> Array:
+def log_noise(errors: ArrayLike, weights: ArrayLike | None = None) -> Array:
     """A loss from each token's squared error: the log of their sum, plus the mean of their logs.
 
     By the sum alone, one huge token would decide everything; by the logs alone, it would be lost.
     """
+    weights = None if weights is None else array("weights", weights)
+    return _log_noise(array("errors", errors), weights)
+
+
+@entry_point()
+def _log_noise(errors: Array, weights: Array | None) -> Array:
     errors = errors.ravel().astype(jnp.float32)
     weights = jnp.ones_like(errors) if weights is None else weights.ravel().astype(jnp.float32)
     typical = weights @ jnp.log(errors + _TINY) / jnp.maximum(weights.sum(), 1)

@@ -13,7 +13,7 @@ from jaxcube.learn import _arguments as check
 from jaxcube.learn._chunks import chunks
 from jaxcube.learn._layers import Layer, QuantLinear
 from jaxcube.learn._rounding import quantize
-from jaxcube.learn._transform import Transform, single
+from jaxcube.learn._transform import Transform, single, with_clip_in_range
 
 
 class Sqnr(NamedTuple):
@@ -45,7 +45,7 @@ def report(layer: Layer, x: ArrayLike, w: ArrayLike) -> Report:
         layers = [layer.replace(bias=None), *_uncalibrated(w)]
         energies = []
         for size, chunk in chunks(x):
-            in_units, unit = _energies([each(chunk) for each in layers], chunk, w)
+            in_units, unit = check.on_host(_energies([each(chunk) for each in layers], chunk, w))
             energies.append(np.asarray(in_units, np.float64)[:, :size] * float(unit) ** 2)
     signal, *noises = np.concatenate(energies, axis=1)
     return Report(*(_sqnr(signal, noise) for noise in noises))
@@ -61,15 +61,16 @@ def plot(
         raise ImportError("the plot needs matplotlib: pip install 'jaxcube[plot]'") from error
 
     x, w = _checked(layer, x, w)
+    transform = with_clip_in_range(layer.transform)
     with check.offline():
         sides = {
-            "activations": (x, layer.transform(x.astype(np.float32))),
-            "weights": (w, layer.transform.for_weights(x.dtype)(w.astype(np.float32))),
+            "activations": (x, transform(x.astype(np.float32))),
+            "weights": (w, transform.for_weights(x.dtype)(w.astype(np.float32))),
         }
     figure = Figure(figsize=(11, 4), layout="constrained")
     for axes, (title, arrays) in zip(figure.subplots(1, 2), sides.items(), strict=True):
         for label, array in zip(("before", "after"), arrays, strict=True):
-            axes.plot(np.abs(np.asarray(array, np.float32)).max(0), label=label, linewidth=0.7)
+            axes.plot(np.abs(np.float32(check.on_host(array))).max(0), label=label, linewidth=0.7)
         axes.set(title=title, xlabel="channel", ylabel="largest magnitude", ylim=(0, None))
         axes.legend()
     if path is not None:
@@ -82,7 +83,7 @@ def _checked(layer: Layer, x: ArrayLike, w: ArrayLike) -> tuple[np.ndarray, np.n
         raise TypeError(
             f"layer must be one QuantLinear or FakeQuantLinear, got {type(layer).__name__}"
         )
-    width = single(layer.transform).width
+    width = single(with_clip_in_range(layer.transform)).width
     tokens, weight = check.tokens("x", x, width), check.weight("w", w, width)
     outputs = len(layer.weight.scale if isinstance(layer, QuantLinear) else layer.weight)
     if not len(tokens):

@@ -107,7 +107,7 @@ class Statistics:
         with check.offline():
             for size, chunk in chunks(batch):
                 statistics, fits = _add(statistics, *chunk, size)
-                if not fits:
+                if not check.on_host(fits):
                     name = "x" if error is None else "x or error"
                     raise ValueError(f"{name} is too large: its sum of squares overflows float32")
         if 0 < int(statistics.count) < _FEW:

@@ -10,15 +10,16 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxcube.core.arrays import is_traced
+from jaxcube.core.arrays import entry_point, is_traced
 from jaxcube.core.integers import integer
 from jaxcube.core.padding import pad_to_multiple
 from jaxcube.core.rounding import narrow, round_to
 from jaxcube.devices import Device, resolve
-from jaxcube.learn._arguments import float_dtype, floats
+from jaxcube.learn._arguments import array, float_dtype, floats, on_host
 from jaxcube.learn._factors import hadamard, padded_sizes
 from jaxcube.ops import Quantized, fake_flat_quant, flat_quant
 
+LEAST_CLIP = 2.0**-10  # that training can reach
 _WORST_CONDITION = 1e6  # beyond it, a float32 inverse has no correct digit to spare
 
 
@@ -34,6 +35,8 @@ class Transform:
         clip_ratio: the share of a token's largest magnitude that the top code stands for.
         padding: zero channels appended to each token. Codes are packed in twos, and a width with
             a large prime factor does not split well.
+        clip_bits: the bit width that `clip_ratio` was chosen for, or None if it serves any. Wider
+            codes are not clipped, since that would cost more than their rounding does.
     """
 
     p1: Array
@@ -41,6 +44,7 @@ class Transform:
     channel_scale: Array | None = None
     clip_ratio: Any = 1.0
     padding: int = dataclasses.field(default=0, metadata={"static": True})
+    clip_bits: int | None = dataclasses.field(default=None, metadata={"static": True})
 
     @classmethod
     def hadamard(cls, width: int, *, seed: int = 0) -> Transform:
@@ -60,7 +64,9 @@ class Transform:
         return self.size - self.padding
 
     def replace(self, **changes: Any) -> Transform:
-        return dataclasses.replace(self, **changes)
+        """A changed copy. A new `clip_ratio` serves any bit width, unless `clip_bits` is given."""
+        defaults: dict[str, Any] = {"clip_bits": None} if "clip_ratio" in changes else {}
+        return dataclasses.replace(self, **defaults | changes)
 
     def __call__(
         self, x: ArrayLike, *, bits: int | None = None, device: Device | str | None = None
@@ -114,6 +120,21 @@ def single(transform: Transform, invertible_in: DTypeLike | None = jnp.float32) 
     return transform
 
 
+def with_clip_in_range(transform: Transform) -> Transform:
+    """With a clip ratio that an optimiser has moved out of (0, 1] reflected back into it.
+
+    A clamp would lose the gradient for good. A Python number was typed, and is left to `checked`.
+    """
+    clip = getattr(transform, "clip_ratio", None)
+    if not isinstance(clip, Array | np.ndarray):
+        return transform
+    if not is_traced(clip) and ((known := on_host(clip)) > 0).all() and (known <= 1).all():
+        return transform
+    clip = jnp.abs(jnp.array(clip, jnp.float32)) % 2
+    clip = jnp.maximum(jnp.where(clip > 1, 2 - clip, clip), LEAST_CLIP)
+    return dataclasses.replace(transform, clip_ratio=clip)
+
+
 @jax.jit
 def deployable(transform: Transform) -> Transform:
     """With factors that float16 and bfloat16 both hold, so that one inverse serves every dtype."""
@@ -137,18 +158,19 @@ def _with_arrays(transform: Transform) -> Transform:
                 f"channel_scale must be {expected} to match p1 and p2, got {scale.shape}"
             )
     if not is_traced(clip):
-        clip = np.asarray(clip, np.float32)
+        clip = on_host(array("clip_ratio", clip)).astype(np.float32)
         if not ((clip > 0) & (clip <= 1)).all():
             raise ValueError(f"clip_ratio must be in (0, 1], got {clip}")
-    return Transform(p1, p2, scale, clip, integer("padding", transform.padding, 0, size - 1))
+    padding, bits = integer("padding", transform.padding, 0, size - 1), transform.clip_bits
+    return Transform(p1, p2, scale, clip, padding, bits and integer("clip_bits", bits, 2, 8))
 
 
 def _check_invertible(transform: Transform, dtype: DTypeLike) -> None:
     for name, factor in ("p1", transform.p1), ("p2", transform.p2):
         if not is_traced(factor):
-            _check_condition(name, np.asarray(factor).astype(dtype))
+            _check_condition(name, on_host(factor).astype(dtype))
     if (scale := transform.channel_scale) is not None and not is_traced(scale):
-        values = np.asarray(scale)
+        values = on_host(scale)
         if not (np.isfinite(values) & (values != 0)).all():
             raise ValueError("channel_scale is singular: it must be finite and nowhere zero")
 
@@ -166,13 +188,15 @@ def _check_condition(name: str, factor: np.ndarray) -> None:
         )
 
 
-@jax.jit(static_argnums=(2, 3))
+@entry_point(static=(2, 3))
 def _apply(transform: Transform, x: Array, bits: int | None, device: Device) -> Array:
     operands = _operands(transform, x)
-    return fake_flat_quant(*operands, clip_ratio=transform.clip_ratio, bits=bits, device=device)
+    wider = bits and transform.clip_bits and bits > transform.clip_bits
+    clip = 1.0 if wider else transform.clip_ratio
+    return fake_flat_quant(*operands, clip_ratio=clip, bits=bits, device=device)
 
 
-@jax.jit(static_argnums=2)
+@entry_point(static=2)
 def _quantize(transform: Transform, x: Array, device: Device) -> Quantized:
     operands = _operands(transform, x)
     values, scale = flat_quant(*operands, clip_ratio=transform.clip_ratio, device=device)
@@ -189,7 +213,7 @@ def _operands(transform: Transform, x: Array) -> tuple[Array, Array, Array]:
     return x, narrow(transform.p1, x.dtype), narrow(transform.p2, x.dtype)
 
 
-@jax.jit(static_argnums=1)
+@entry_point(static=1)
 def _inverse(transform: Transform, dtype: np.dtype) -> Transform:
     p1, p2 = (jnp.linalg.inv(_rounded(p, dtype)).mT for p in (transform.p1, transform.p2))
     scale = transform.channel_scale

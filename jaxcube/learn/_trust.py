@@ -28,7 +28,8 @@ def trust(gram: Array, kept: Array, count: Array) -> Trust:
     ordinary = _ordinary(energies)
     # With these shares, what a layer loses when the quiet half of its input wakes up is about what
     # clipping gains over a plain rotation. That gain is smaller in a narrow layer.
-    floor = (0.14 + 4 / len(gram) + 2 / tokens) * ordinary + (0.003 + 1 / tokens) * energies.mean()
+    share = 0.14 + 4 / len(gram) + 2 / tokens + 0.5 / _rank(gram) ** 2
+    floor = share * ordinary + (0.003 + 1 / tokens) * energies.mean()
     floor += jnp.where(energies < _DORMANT * ordinary, ordinary, 0)
     return Trust(tokens, jnp.where(floor > 0, floor, 1))
 
@@ -42,6 +43,14 @@ def _ordinary(energies: Array) -> Array:
     # The mean is weighted by size, so that quiet channels do not lower it by their number.
     sizes = jnp.where(energies <= falling[live // 10], jnp.sqrt(energies), 0)
     return sizes / jnp.maximum(sizes.sum(), 1e-30) @ energies
+
+
+def _rank(gram: Array) -> Array:
+    """Over how many directions the tokens are spread, once each channel has the same energy."""
+    sizes = jnp.sqrt(jnp.maximum(jnp.diagonal(gram), 1e-30))
+    correlation = gram / sizes[None] / sizes[:, None]
+    squares = jnp.maximum(jnp.square(correlation).sum(), 1)
+    return jnp.maximum(jnp.trace(correlation) ** 2 / squares, 1)
 
 
 def _distinct(kept: Array, count: Array) -> Array:

@@ -88,3 +88,44 @@ def test_wrong_input_is_refused(layer, linear):
         layer.twin(activation_bits=12)
     with pytest.raises(ValueError, match=r"a stack of layers.*jax\.vmap or jax\.lax\.scan"):
         jax.tree.map(lambda leaf: np.stack([leaf, leaf]), layer)(linear.x)
+
+
+@pytest.mark.parametrize("bits", [6, 8])
+def test_a_clip_chosen_for_four_bits_does_not_cut_wider_codes(layer, linear, sqnr, tmp_path, bits):
+    x, w, wider = linear.held_out, linear.w, {"activation_bits": bits, "weight_bits": bits}
+    clipped = layer.transform.replace(clip_ratio=np.float32(0.6))
+    unclipped = learn.FakeQuantLinear(clipped.replace(clip_ratio=np.float32(1)), w, **wider)(x)
+    narrow = learn.FakeQuantLinear(clipped, w, weight_clip=0.6)
+    learn.save(tmp_path, {"a": narrow.pack(jnp.float32)})
+    for transform in layer.transform, learn.load(tmp_path)["a"].transform:
+        assert transform.clip_ratio < 1
+        assert sqnr(learn.FakeQuantLinear(transform, w, **wider)(x), unclipped) > 100
+        assert sqnr(transform(x, bits=bits), transform(x)) > 6 * bits - 6
+    assert sqnr(narrow.replace(**wider)(x), unclipped) > 100
+    # A ratio that is given for the wider codes holds.
+    assert sqnr(learn.FakeQuantLinear(clipped, w, **wider)(x), unclipped) < 25
+
+
+@pytest.mark.parametrize("step", [-7.3, -1.0, 0.4])
+def test_a_twin_works_wherever_training_moves_its_clips(layer, linear, sqnr, step):
+    moved = jnp.float32(1 + step)
+    twin = layer.twin()
+    twin = twin.replace(
+        transform=twin.transform.replace(clip_ratio=moved), weight_clip=twin.weight_clip * moved
+    )
+    packed = twin.pack(jnp.float32)
+    assert 0 < packed.transform.clip_ratio <= 1
+    for y in twin(linear.x), jax.jit(type(twin).__call__)(twin, linear.x):
+        assert sqnr(y, packed(linear.x)) > 100
+    assert np.isfinite(learn.report(twin, linear.x, linear.w)).all()
+    assert learn.fold(np.ones(48), twin)[1].transform.channel_scale is None
+    assert 0 < learn.calibrate(linear.x, linear.w, start=twin.transform).transform.clip_ratio <= 1
+
+
+def test_a_clip_beyond_one_still_has_a_gradient(layer, linear):
+    def loss(clip):
+        twin = learn.FakeQuantLinear(layer.transform.replace(clip_ratio=clip), linear.w)
+        return jnp.square(twin(linear.x) - linear.x @ linear.w.T).sum()
+
+    slope = jax.jit(jax.grad(loss))
+    assert slope(1.25) == -slope(0.75) != 0
