@@ -1,18 +1,21 @@
 """`learn.calibrate` against the FlatQuant paper's training, on six linears of SmolLM2-135M.
 
 Each linear gets 2048 tokens to calibrate on and 1024 others to be scored on, stored as float16.
-The peer is that training written in torch, for one linear: factors as two Cayley rotations round
-a diagonal, a channel scale, learned clips, and 200 AdamW steps of 512 tokens. It runs once.
-Options for `calibrate` can be tried without it: python -m benchmarks.learn '{"steps": 30}'
+The peer is our own rewrite of that training in torch, for one linear, and not the authors' code:
+factors as two Cayley rotations round a diagonal, a channel scale, learned clips, and 200 AdamW
+steps of 512 tokens. It rounds its weights to nearest, so `calibrate` runs with `gptq=False`. Both
+are timed once, after a run that warms them up. Our first call, which compiles, is timed too.
+Options for `calibrate` can be scored without the peer: python -m benchmarks.learn '{"steps": 30}'
 """
 
 import json
 import sys
 import time
 
+import jax
 import numpy as np
 
-from benchmarks.timing import print_row, race
+from benchmarks.timing import once, print_row
 from examples.llama import text
 from examples.llama.model import MODEL, embed, fetch, linear_inputs, read_model, run_block
 from jaxcube import learn
@@ -89,25 +92,40 @@ def sqnr(layer, x, w):
     return 10 * float(np.log10(np.square(wanted).sum() / np.square(layer(x) - wanted).sum()))
 
 
-def measure(x, held_out, w, options):
-    cells = [*learn.report(learn.calibrate(x, w, **options or {}), held_out, w).layer]
-    if options is None:
-        seconds = race({"ours": lambda: learn.calibrate(x, w)})["ours"] / 1e3
-        start = time.perf_counter()
-        peer = trained_in_torch(x, w)
-        elapsed = time.perf_counter() - start
-        cells += [seconds, sqnr(peer, held_out, w), elapsed, elapsed / seconds]
-    return cells
+def against_training(x, held_out, w):
+    def calibrate():
+        return learn.calibrate(x, w, gptq=False)
+
+    jax.clear_caches()
+    first, ours = once(calibrate) / 1e3, once(calibrate) / 1e3
+    trained_in_torch(x, w, steps=5)
+    start = time.perf_counter()
+    peer = trained_in_torch(x, w)
+    theirs = time.perf_counter() - start
+    return {
+        "dB": sqnr(calibrate(), held_out, w),
+        "training, dB": sqnr(peer, held_out, w),
+        "s": ours,
+        "training, s": theirs,
+        "speed-up": theirs / ours,
+        "our first call, s": first,
+    }
+
+
+def score(x, held_out, w, options):
+    pooled, median = learn.report(learn.calibrate(x, w, **options), held_out, w).layer
+    return {"dB": pooled, "median token, dB": median}
 
 
 def main():
     cases = list(linears())
     for options in [json.loads(word) for word in sys.argv[1:]] or [None]:
-        peer = ["s", "training, dB", "training, s", "speed-up"] if options is None else []
-        print_row(options or "linear", "dB", "median token, dB", *peer, header=True)
         rows = []
         for name, *data in cases:
-            rows.append(measure(*data, options))
+            row = against_training(*data) if options is None else score(*data, options)
+            if not rows:
+                print_row("linear" if options is None else options, *row, header=True)
+            rows.append(list(row.values()))
             print_row(name, *rows[-1])
         print_row("mean", *(f"{mean:.2f}" for mean in np.mean(rows, 0)))
 
