@@ -10,7 +10,7 @@ import typer
 from typer import Option
 
 from jaxcube import golden
-from jaxcube.cli._golden_output import progress_bar, summary
+from jaxcube.cli._golden_output import collected_remarks, progress_bar, summary
 from jaxcube.cli._processes import join
 
 app = typer.Typer(
@@ -61,7 +61,7 @@ def _run(
         Option(help="A chip such as 910B2, or its .ini file; by default one with the op."),
     ] = None,
     force: Annotated[
-        bool, Option("--force", help="Replace files in the way that no earlier run wrote.")
+        bool, Option("--force", help="Replace files in the way that no seed can make again.")
     ] = False,
     chunk_size: Annotated[
         int, Option(metavar="BYTES", help="About how much of a file one step handles.")
@@ -80,10 +80,12 @@ def _run(
 ) -> None:
     if (coordinator, num_processes, process_id) != (None, None, None):
         join(coordinator, num_processes, process_id)
-    with progress_bar(shown=not process_id) as progress:
+    with progress_bar(shown=not process_id) as progress, collected_remarks() as remarks:
         manifest = write(output, soc=soc, force=force, chunk_size=chunk_size, progress=progress)
     if not process_id:
-        typer.echo(manifest.to_json() if json else summary(manifest, output), nl=False)
+        typer.echo(manifest.to_json() if json else summary(manifest, output, remarks), nl=False)
+        if json and remarks:
+            typer.echo("\n".join(remarks), err=True)
 
 
 def _command(declaration: Callable[..., None]) -> Callable[..., None]:
@@ -108,8 +110,9 @@ def flat_quant(
     ] = None,
     dtype: Dtype = "float16",
     out_dtype: Annotated[
-        str, Option("--out-dtype", "--dst-dtype", help="int4, or fp4 with E8M0 block scales.")
-    ] = "int4",
+        str | None,
+        Option("--out-dtype", "--dst-dtype", help="int4 (default), or fp4 with E8M0 block scales."),
+    ] = None,
     clip_ratio: Annotated[float | None, Option(help="In (0, 1], by default 1; for int4.")] = None,
     group_list: Annotated[
         str | None, Option(metavar="A,B,...", help="Its total is the count of tokens to process.")
@@ -134,7 +137,7 @@ def w4a8(
     m: M,
     n: N,
     k: K,
-    scale: Annotated[float, Option(help="Multiplies the sums.")] = 1.5,
+    scale: Annotated[float | None, Option(help="Multiplies the sums; 1.5 by default.")] = None,
     transpose_a: TransposeA = False,
     transpose_b: TransposeB = False,
     saturate: Annotated[

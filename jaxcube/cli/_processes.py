@@ -2,6 +2,9 @@
 
 import os
 
+lazy import jax
+lazy from jax.experimental.multihost_utils import sync_global_devices
+
 
 def join(coordinator: str | None, count: int | None, number: int | None) -> None:
     if coordinator is None or count is None or number is None or not 0 <= number < count < 2**31:
@@ -14,9 +17,6 @@ def join(coordinator: str | None, count: int | None, number: int | None) -> None
         raise ValueError(
             f"--coordinator must be HOST:PORT, as in 127.0.0.1:8476; got {coordinator}"
         )
-    import jax
-    from jax.experimental.multihost_utils import sync_global_devices
-
     # JAX would otherwise listen on every interface, and ask cloud services about the cluster.
     jax.distributed.initialize(
         coordinator,

@@ -33,11 +33,13 @@ class Input:
     layout: Layout
     source: Source
     origin: Path | None = None  # the user's file, if it comes from one
+    basis: Path | None = None  # the user's tiling file, if this one is made anew from it
 
 
-def constant(path: str, array: np.ndarray) -> Input:
+def constant(path: str, array: np.ndarray, **sources: Path | None) -> Input:
     flat = array.reshape(-1)
-    return Input(path, Layout(array.dtype, array.shape), lambda start, stop: flat[start:stop])
+    layout = Layout(array.dtype, array.shape)
+    return Input(path, layout, lambda start, stop: flat[start:stop], **sources)
 
 
 class Results(NamedTuple):

@@ -108,7 +108,9 @@ def clamp(
             sizes | {"dtype": dtype.name} | ranges | supply.options | soc_option(soc, chip),
             [
                 *_operands(supply, layout, ranges, tensors),
-                constant(TILING, np.array([*sizes.values()], "<u4")),
+                constant(
+                    TILING, np.array([*sizes.values()], "<u4"), basis=supply.find("tiling", TILING)
+                ),
             ],
             goldens={GOLDEN: layout},
             outputs=(Output("output", OUTPUT, GOLDEN, "exact"),),

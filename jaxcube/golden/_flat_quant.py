@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import re
 from typing import Any, Unpack
 
 import numpy as np
@@ -34,7 +35,13 @@ from jaxcube.golden._case import (
 )
 from jaxcube.golden._flat_quant_data import operand_inputs, results
 from jaxcube.golden._flat_quant_op import SCALE_RTOL, Op, file_name
-from jaxcube.golden._flat_quant_tiling import host_plan, saved_options, tiling_file, tokens_per_core
+from jaxcube.golden._flat_quant_tiling import (
+    host_plan,
+    remark_on_vendor_faults,
+    saved_options,
+    tiling_file,
+    tokens_per_core,
+)
 from jaxcube.golden._inputs import Inputs
 from jaxcube.golden._manifest import Manifest
 from jaxcube.golden._storage import Layout
@@ -46,7 +53,7 @@ def flat_quant(
     *,
     shape: Shape | None = None,
     dtype: Any = "float16",
-    out_dtype: Any = "int4",
+    out_dtype: Any = None,
     clip_ratio: float | None = None,
     group_list: Any = None,
     group_list_type: int | None = None,
@@ -64,9 +71,9 @@ def flat_quant(
     """Write x, both factors, the tiling struct, and the golden scales and codes.
 
     `shape` is (K, M, N), with any number K of tokens; an `x.npy` among `inputs` gives it too.
-    `out_dtype` is "int4", which takes `clip_ratio` and `group_list`, or "fp4", which takes
-    `dst_type_max` and `no_p2`. See `jaxcube.flat_quant` and `jaxcube.flat_quant_mx` for those.
-    A tiling file among `inputs` gives the shape and the options that are left out.
+    `out_dtype` is "int4", the default, which takes `clip_ratio` and `group_list`, or "fp4",
+    which takes `dst_type_max` and `no_p2`. See `jaxcube.flat_quant` and `jaxcube.flat_quant_mx`.
+    A tiling file or a manifest among `inputs` gives the shape and the options that are left out.
     """
     allowed = {"allow_non_finite": allow_non_finite, "allow_subnormal": allow_subnormal}
     supply = Inputs.of(seed, data, inputs, range, **allowed)
@@ -77,13 +84,11 @@ def flat_quant(
     k, m, n = _sizes(shape, supply, dtype, saved.token)
     clip_ratio = saved.clip_ratio if clip_ratio is None else clip_ratio
     dst_type_max = saved.dst_type_max if dst_type_max is None else dst_type_max
-    if group_list_type is None:
-        group_list_type = saved.group_list_type if group_list is None else 0
+    out_dtype = supply.earlier("out_dtype", "int4") if out_dtype is None else out_dtype
     codes = parse_dtype(out_dtype, "out_dtype")
     ratios = real("clip_ratio", clip_ratio), real("dst_type_max", dst_type_max)
     op = Op(k, m, n, dtype, codes, *ratios, not flag("no_p2", no_p2) and saved.has_p2)
-    kind = whole("group_list_type", group_list_type, 0, 2)
-    groups = _group_list(supply, op, group_list, kind)
+    groups, kind = _group_list(supply, op, group_list, group_list_type, saved.group_list_type)
     bounds = parse_bounds("range", range)
 
     def build(chunk_size: int) -> Case:
@@ -111,6 +116,8 @@ def flat_quant(
 
         plan = host_plan(chip, op, min(op.k if op.k <= MAX_TOKENS else live, MAX_TOKENS))
         tiling = tiling_file(chip, op, live, 0 if groups is None else groups.layout.shape[0], kind)
+        tiling = dataclasses.replace(tiling, basis=saved.path)
+        remark_on_vendor_faults(chip, op, plan.key)
         options = op.options | {"range": bounds} | supply.options | soc_option(soc, chip)
         if groups is not None:
             options |= {"group_list": tuple(listed.reshape(-1).tolist()), "group_list_type": kind}
@@ -149,18 +156,43 @@ def _sizes(
     return sizes
 
 
-def _group_list(supply: Inputs, op: Op, given: Any, kind: int) -> Input | None:
+def _group_list(
+    supply: Inputs, op: Op, given: Any, kind: int | None, saved_kind: int
+) -> tuple[Input | None, int]:
+    """The list and its type. Rows of two values are of type 2, whatever a tiling file says."""
     path, int64 = file_name(op.dtype, "input_group_list"), np.dtype("i8")
+    kind = None if kind is None else whole("group_list_type", kind, 0, 2)
+    origin = supply.find("group_list", path)
+    if origin:
+        shape = supply.shape_of("group_list", path, int64) or ()
+        layout = Layout(int64, (math.prod(shape),))
+        flat = supply.users_own("group_list", path, layout).source(0, layout.size)
     if given is not None:
-        flat = np.array(parse_integers("group_list", given), int64)
-    elif supply.find("group_list", path):
-        layout = Layout(int64, (math.prod(supply.shape_of("group_list", path, int64) or ()),))
-        own = supply.users_own("group_list", path, layout)
-        flat = own.source(0, layout.size)
-    else:
-        return None
+        typed = np.array(parse_integers("group_list", given), int64)
+        if origin and not np.array_equal(typed, flat):
+            raise ValueError(f"group_list differs from {origin}: leave out one of the two")
+        flat, shape = typed, _written_shape(given, typed.size)
+    elif not origin:
+        return None, 0
     if op.mx:
         raise ValueError("group_list is for int4 output: the chips that have fp4 take no list")
     whole("the count of tokens, with a group list,", op.k, 1, 2**31 - 1)
-    groups = constant(path, flat.reshape(-1, 2) if kind == 2 and flat.size % 2 == 0 else flat)
-    return dataclasses.replace(groups, origin=None if given is not None else own.origin)
+    in_pairs = len(shape) == 2 and shape[1] == 2
+    if kind is None:
+        kind = 2 if in_pairs else supply.earlier("group_list_type", saved_kind) if origin else 0
+    if len(shape) > 1 and (kind != 2 if in_pairs else flat.size not in shape):
+        raise ValueError(
+            f"{origin or 'group_list'} has the shape {list(shape)}, but a group list is [G] for "
+            f"types 0 and 1, or [G, 2] for type 2; its type here is {kind}"
+        )
+    listed = flat.reshape(-1, 2) if kind == 2 and flat.size % 2 == 0 else flat
+    return constant(path, listed, origin=origin), kind
+
+
+def _written_shape(given: Any, size: int) -> tuple[int, ...]:
+    """The shape of nested sequences, or of text such as `[[0, 1], [1, 2]]`."""
+    if not isinstance(given, str):
+        return np.shape(given)
+    rows = re.findall(r"[(\[][^()\[\]]*[)\]]", given)
+    nested = len(re.findall(r"[(\[]", given)) > 1
+    return (len(rows), size // len(rows)) if nested and rows else (size,)

@@ -77,7 +77,7 @@ class Op:
             return Output(name, path, golden, rule, tile=(token, columns), core=core, **more)
 
         scales = output("scales", "quant_scale", "tolerance", rtol=SCALE_RTOL[self.dtype.name])
-        codes = output("codes", "out", "codes", optional=True, scales="scales" if self.mx else None)
+        codes = output("codes", "out", "codes", scales="scales" if self.mx else None)
         return (output("scales", "quant_scale", "codes") if self.mx else scales), codes
 
     def run(self, device: Xla, x: Any, p1: Any, p2: Any = None) -> ops.Quantized:

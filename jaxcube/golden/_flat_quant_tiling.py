@@ -2,13 +2,14 @@
 
 import functools
 import struct
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from jaxcube.core.integers import ceil_div
 from jaxcube.devices import MAX_TOKENS, Ascend, FlatQuantPlan
-from jaxcube.golden._case import Input
+from jaxcube.golden._case import Input, remarks
 from jaxcube.golden._flat_quant_op import Op, file_name
 from jaxcube.golden._inputs import Inputs
 from jaxcube.golden._storage import Layout
@@ -26,6 +27,7 @@ class _Saved(NamedTuple):
     clip_ratio: float = 1.0
     dst_type_max: float = 0.0
     group_list_type: int = 0
+    path: Path | None = None
 
 
 def saved_options(supply: Inputs, dtype: np.dtype) -> _Saved:
@@ -36,12 +38,33 @@ def saved_options(supply: Inputs, dtype: np.dtype) -> _Saved:
     if len(record) < _TILING.size:
         raise ValueError(f"{path} has {len(record)} bytes, and a tiling has {_TILING.size}")
     _, has_p2, _, m, n, _, clip_ratio, dst_type_max, *_, kind = _TILING.unpack(record)
-    return _Saved((m, n), bool(has_p2), clip_ratio, dst_type_max, kind)
+    return _Saved((m, n), bool(has_p2), clip_ratio, dst_type_max, kind, path)
 
 
 @functools.lru_cache(maxsize=8)
 def host_plan(chip: Ascend, op: Op, tokens: int) -> FlatQuantPlan:
     return chip.plan_flat_quant((tokens, op.m, op.n), op.dtype, mx=op.mx, buffers=False)
+
+
+def remark_on_vendor_faults(chip: Ascend, op: Op, key: int) -> None:
+    """Say where the vendor's own kernel cannot be expected to match the golden."""
+    if key == 3 and op.m == 129:
+        remarks.warning(
+            "With M = 129 on %s, the vendor's own kernel computes the last row of each token "
+            "wrongly. The golden holds the right values, so that kernel will fail.",
+            chip.platform.soc_version,
+        )
+    if key == 4 and not op.has_p2:
+        remarks.warning(
+            "The vendor's own kernel is undefined for FP4 with no p2 under tiling key 4, that is, "
+            "unless M and N are multiples of 16. The golden takes p2 to be the identity."
+        )
+    if key == 2 and chip.platform.cube_cores < (needed := 2 * ceil_div(op.m, 16)):
+        remarks.warning(
+            "Under tiling key 2 the vendor's own kernel needs %d cube cores to pad p1, and this "
+            "chip has %d, so that kernel may be wrong here.",
+            *(needed, chip.platform.cube_cores),
+        )
 
 
 def tokens_per_core(chip: Ascend, op: Op, live: int) -> int | None:

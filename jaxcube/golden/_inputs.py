@@ -11,6 +11,7 @@ import numpy as np
 from jaxcube.core.arguments import flag
 from jaxcube.core.integers import ceil_div
 from jaxcube.golden._arguments import one_of, whole
+from jaxcube.golden._brought import earlier_case
 from jaxcube.golden._case import Input, Source
 from jaxcube.golden._edges import Plant, planted
 from jaxcube.golden._manifest import size_flaw
@@ -62,6 +63,11 @@ class Inputs:
         if self.folder:
             return {"inputs": str(self.folder)} | allowed
         return {"data": self.data, "seed": self.seed} | allowed
+
+    def earlier(self, option: str, default: Any = None) -> Any:
+        """That option of the case that the user's files belong to, if they have a manifest."""
+        case = earlier_case(self.folder) if self.folder else None
+        return case.options.get(option, default) if case else default
 
     def make(
         self,

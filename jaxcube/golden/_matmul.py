@@ -10,14 +10,16 @@ import numpy as np
 from jaxcube import ops, tiling
 from jaxcube.core.arguments import flag
 from jaxcube.core.dtypes import parse_dtype
-from jaxcube.devices import Xla
+from jaxcube.devices import Ascend, Xla
 from jaxcube.golden._arguments import Bounds, parse_bounds, real
+from jaxcube.golden._brought import was_planned
 from jaxcube.golden._case import (
     GOLDEN,
     OUTPUT,
     TILING,
     Case,
     Chip,
+    Input,
     choose_chip,
     constant,
     soc_option,
@@ -80,6 +82,8 @@ def matmul(
     b = Operand("b", "input/x2_gm.bin", dtype, n, k, not transpose_b)
     biases = Layout(np.dtype("f4" if is_float(dtype) else "i4"), (n,))
     abstract = [a.abstract, b.abstract, *[jax.ShapeDtypeStruct((n,), biases.dtype)] * bias]
+    if out_dtype is None and (scale, offset) == (supply.earlier("scale"), supply.earlier("offset")):
+        out_dtype = supply.earlier("out_dtype")
     asked = None if out_dtype is None else parse_dtype(out_dtype, "out_dtype")
 
     def product(rows: int, columns: int, device: Xla) -> Any:
@@ -98,7 +102,8 @@ def matmul(
         out = result_on(device)
         values = ProductData(supply, a, b, out, scale, bounds, (_BIAS, biases) if bias else None)
         operands = values.inputs
-        plan = tiling.plan(m, n, k, dtype, chip.platform, out_dtype=out, bias=bias, **flags)
+        problem = {"out_dtype": out, "bias": bias, **flags}
+        plan, tiling_file = _tiling(supply, (m, n, k), dtype, chip, problem)
         rule = "exact" if not is_float(dtype) else "matmul" if is_float(out) else "codes"
         tile, core = (plan.base_m, plan.base_n), (plan.single_core_m, plan.single_core_n)
         options = {"m": m, "n": n, "k": k, "dtype": dtype.name, "out_dtype": out.name, **flags}
@@ -106,7 +111,7 @@ def matmul(
         return Case(
             "matmul",
             options | supply.options | soc_option(soc, chip),
-            [*operands, constant(TILING, np.frombuffer(plan.to_bytes(), "<i4"))],
+            [*operands, tiling_file],
             {GOLDEN: Layout(out, (m, n))},
             outputs=(Output("output", OUTPUT, GOLDEN, rule, tile=tile, core=core),),
             steps=blocks.count,
@@ -116,6 +121,23 @@ def matmul(
         )
 
     return write(build, folder, **how)
+
+
+def _tiling(
+    supply: Inputs, shape: tuple[int, int, int], dtype: np.dtype, chip: Ascend, problem: Any
+) -> tuple[tiling.CubeTiling, Input]:
+    """The user's own tiling, if there is one. That of an earlier case is planned anew."""
+    found = supply.find("tiling", TILING)
+    if found is None or was_planned(found):
+        plan = tiling.plan(*shape, dtype, chip.platform, **problem)
+        return plan, constant(TILING, np.frombuffer(plan.to_bytes(), "<i4"), basis=found)
+    given = supply.users_own("tiling", TILING, Layout(np.dtype("i4"), (50,)))
+    plan = tiling.CubeTiling.from_bytes(given.source(0, 50).tobytes())
+    try:
+        tiling.require_legal(plan, dtype, chip.platform, shape=shape, **problem)
+    except ValueError as error:
+        raise ValueError(f"{found} does not suit this product: {error}") from None
+    return plan, given
 
 
 @partial(

@@ -33,7 +33,7 @@ def w4a8(
     m: int,
     n: int,
     k: int,
-    scale: float = 1.5,
+    scale: float | None = None,
     transpose_a: bool = False,
     transpose_b: bool = False,
     saturate: bool = False,
@@ -49,12 +49,14 @@ def w4a8(
 ) -> Manifest:
     """Write int8 A, packed int4 B, and `(A @ B) * scale` in float16 and float32, under `data/`.
 
+    `scale` defaults to that of the case in `inputs`, or else to 1.5.
     `saturate` makes a float16 result that overflows 65504, not infinite. `full_scale` is for a
     kernel that scales on the vector core, since the cube keeps only 10 mantissa bits of the scale.
     """
     allowed = {"allow_non_finite": allow_non_finite, "allow_subnormal": allow_subnormal}
     supply = Inputs.of(seed, data, inputs, range, **allowed)
-    bounds, scale = parse_bounds("range", range), checked_scale(scale)
+    bounds = parse_bounds("range", range)
+    scale = checked_scale(supply.earlier("scale") or 1.5 if scale is None else scale)
     m, n, k = checked_sizes(m, n, k)
     flags = {"transpose_a": transpose_a, "transpose_b": transpose_b, "saturate": saturate}
     flags = {name: flag(name, value) for name, value in flags.items()}

@@ -9,6 +9,7 @@ from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 
 import jax
 import numpy as np
+lazy from jax.experimental.multihost_utils import process_allgather
 
 _THREADS_PER_DEVICE = 2  # one can compute while the other reads or writes
 
@@ -45,8 +46,6 @@ def in_step(job: str) -> Iterator[None]:
     if jax.process_count() == 1:
         yield
         return
-    from jax.experimental.multihost_utils import process_allgather
-
     mark = zlib.crc32(job.encode(errors="replace")) | 1
     try:
         yield

@@ -14,11 +14,14 @@ from typing import TypedDict
 import jax
 import numpy as np
 
+from jaxcube.core.arguments import flag
+from jaxcube.core.files import making_folders, publish, staged, staging
 from jaxcube.golden._arguments import whole
+from jaxcube.golden._brought import require_all_used
 from jaxcube.golden._case import Case, Files
 from jaxcube.golden._checksums import checksums
-from jaxcube.golden._manifest import MANIFEST, File, Manifest, flaws
-from jaxcube.golden._staging import publish, staged, staging
+from jaxcube.golden._manifest import MANIFEST, File, Manifest
+from jaxcube.golden._replacement import plan_replacement
 from jaxcube.golden._storage import CHUNK_SIZE, RawFile
 from jaxcube.golden._survey import census, vet
 from jaxcube.golden._workers import in_step, run_steps
@@ -32,7 +35,7 @@ class WriteOptions(TypedDict, total=False):
     """What every writer takes besides its op's options.
 
     chunk_size: about how many bytes of a file one step handles.
-    force: replace files in the way that no earlier run wrote.
+    force: replace files in the way that no command can make again.
     progress: called with the steps done and the steps in all.
     """
 
@@ -50,6 +53,7 @@ def write(
 ) -> Manifest:
     """Write the case that `build` makes for a chunk size. Every process calls this alike."""
     folder, chunk_size = Path(folder), min(whole("chunk_size", chunk_size, 64), _LARGEST_CHUNK)
+    force = flag("force", force)
     leader = jax.process_index() == 0
     # The steps run under a default device too, and so can reuse what the checks have traced.
     with in_step("build"), jax.default_device(jax.local_devices()[0]), np.errstate(all="ignore"):
@@ -69,8 +73,10 @@ def write(
             if leader:
                 stack.enter_context(staging(folder))
                 _check_space(folder, sum(file.layout.nbytes for file in planned))
-                obsolete = _check_way_is_clear(folder, planned, force)
+                require_all_used(case, folder)
+                replacement = plan_replacement(folder, case, planned, force)
                 _create(files)
+                _keep_private(case, files)
         checksum = stack.enter_context(checksums())
         with together():
             run_steps(input_step, input_steps, done)
@@ -87,7 +93,8 @@ def write(
                     replace(f, sha256=sums[f.path].result(), non_finite=counts.get(f.path, 0))
                     for f in planned
                 )
-                _finish(folder, case, sealed, obsolete)
+                _finish(folder, case, sealed, replacement.removed)
+                replacement.report()
         return Manifest.read(folder)  # while no other run can replace it
 
 
@@ -101,7 +108,8 @@ def _finish(folder: Path, case: Case, files: tuple[File, ...], obsolete: list[st
     manifest = Manifest(case.op, case.command, case.options, files, case.outputs, case.launch)
     staged(folder, MANIFEST).write_text(manifest.to_json(), encoding="utf-8")
     paths = [file.path for file in files if not file.users_own]
-    publish(folder, paths, obsolete, awaited=[output.path for output in case.outputs])
+    with making_folders([(folder / output.path).parent for output in case.outputs]):
+        publish(folder, paths, obsolete, index=MANIFEST)
 
 
 def _planned_files(case: Case, folder: Path) -> list[File]:
@@ -139,25 +147,17 @@ def _check_space(folder: Path, needed: int) -> None:
         )
 
 
-def _check_way_is_clear(folder: Path, planned: list[File], force: bool) -> list[str]:
-    """Refuse to replace what no earlier run wrote. Returns the earlier files that must go."""
-    paths = {file.path for file in planned}
-    try:
-        earlier = [file for file in Manifest.read(folder).files if not file.users_own]
-        ours = {MANIFEST}
-    except ValueError:
-        earlier, ours = [], set()
-    # An input that was changed since is the user's work. A changed golden is only damaged.
-    ours |= {file.path for file in earlier if file.role == "golden" and file.path in paths}
-    doubtful = [file for file in earlier if file.path not in ours]
-    with flaws(folder, doubtful) as found:
-        ours |= {file.path for file, flaw in zip(doubtful, found, strict=True) if not flaw}
-    for path in (MANIFEST, *(file.path for file in planned if not file.users_own)):
-        if (folder / path).is_dir():
-            raise ValueError(f"{folder / path} is a folder, and a file must go there")
-        if os.path.lexists(folder / path) and path not in ours and not force:
-            raise ValueError(
-                f"{folder / path} is in the way, and `jaxcube golden` did not write it: move it, "
-                "choose another folder, or replace it with --force"
-            )
-    return sorted(ours - paths - {MANIFEST})
+def _keep_private(case: Case, files: Files) -> None:
+    """A copy is no more open than the user's file, and a golden no more than any such file."""
+    closed = dict.fromkeys(files, 0)
+    for each in case.inputs:
+        if each.origin:
+            original, copy = each.origin.stat(), files[each.path].path.stat()
+            allowed = original.st_mode
+            if original.st_gid != copy.st_gid:  # another group gets only what everyone had
+                allowed = allowed & 0o707 | (allowed & 0o007) << 3
+            for path in (each.path, *case.goldens):
+                closed[path] |= ~allowed & 0o066
+    for path, bits in closed.items():
+        if bits:
+            files[path].path.chmod(files[path].path.stat().st_mode & 0o777 & ~bits)

@@ -21,7 +21,7 @@ def test_shapes_from_python():
     assert parse_shape(7) == (7,)
 
 
-@pytest.mark.parametrize("typed", ["", "4,,16", "4,-1", "0x16", "4.5,2", "four", "4x"])
+@pytest.mark.parametrize("typed", ["", "4,,16", "4,-1", "0x16", "4.5,2", "1,024 512", "four", "4x"])
 def test_bad_shapes_are_quoted(typed):
     with pytest.raises(ValueError, match=f"shape must be positive sizes.*{typed}"):
         parse_shape(typed)

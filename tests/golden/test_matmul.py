@@ -64,3 +64,10 @@ def test_edge_data_spoils_only_some_rows_and_has_ties(tmp_path, transpose_a):
 def test_a_large_scale_narrows_the_default_range(tmp_path):
     manifest = golden.matmul(tmp_path, m=64, n=64, k=256, scale=10000)
     assert not any(file.non_finite for file in manifest.files)
+
+
+def test_a_sum_that_can_wrap_is_refused(tmp_path):
+    with pytest.raises(ValueError, match="can wrap"):
+        golden.matmul(tmp_path, m=1, n=1, k=140_000, dtype="int8", range=(127, 127))
+    with pytest.raises(ValueError, match="can wrap"):
+        golden.w4a8(tmp_path, m=1, n=1, k=3_000_000)

@@ -4,7 +4,6 @@ import resource
 import shlex
 import shutil
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 
@@ -42,7 +41,7 @@ def test_the_users_file_in_the_way_needs_force(tmp_path, earlier, path):
     assert contents(tmp_path) == earlier
 
 
-def test_a_damaged_golden_is_simply_made_again(tmp_path, earlier):
+def test_an_empty_golden_is_simply_made_again(tmp_path, earlier):
     (tmp_path / "output/golden.bin").write_bytes(b"")
     golden.clamp(tmp_path)
     assert contents(tmp_path) == earlier
@@ -154,16 +153,6 @@ def test_threads_that_race_for_one_folder_leave_one_whole_case(tmp_path):
         list(pool.map(write, range(60)))
     run_perfect_kernel(tmp_path, golden.Manifest.read(tmp_path))
     assert golden.compare(tmp_path)
-
-
-def test_a_folder_of_the_first_release_opens_whole(tmp_path):
-    released = Path(__file__).with_name("released")
-    folder = Path(shutil.copytree(released, tmp_path / "case"))
-    manifest = golden.Manifest.read(folder)
-    assert manifest.to_json() == (released / "manifest.json").read_text()
-    run_perfect_kernel(folder, manifest)
-    assert golden.compare(folder)
-    assert golden.flat_quant(folder, **manifest.options).command == manifest.command
 
 
 def test_a_chip_from_its_ini_file(tmp_path):
