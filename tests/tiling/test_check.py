@@ -45,6 +45,33 @@ FULL_L1 = {"step_ka": 8, "depth_a1": 16}
         ({"n": 1008}, {"b_format": "NZ", "dtype": "int8"}, "A4"),
         ({"m": 1000}, {"out_format": "NZ"}, "A5"),
         ({"n": 1020}, {"platform": "310P3"}, "A5"),
+        ({"n": 1020}, {"platform": "310P3", "out_format": "ND_ALIGN"}, ""),
+        ({"n": 1020}, {"platform": "910A"}, ""),
+        ({"n": 1020}, {"platform": "910A", "out_in_ub": True}, "A5"),
+        ({"n": 1020}, {"out_in_ub": True}, ""),
+        ({"n": 1016}, {"out_format": "NZ"}, "A5"),
+        ({"n": 1008}, {"out_format": "NZ", "out_dtype": "int8"}, "A5"),
+        ({"ka": 65535}, {"intrinsics_check": False}, ""),
+        ({"m": 1, "used_core_num": 2}, {"a_format": "VECTOR"}, ""),
+        ({"m": 1016}, {"a_format": "NZ"}, "A4"),
+        ({"n": 1016, "base_k": 16}, {"b_format": "NZ", "dtype": "float32"}, "A4"),
+        ({"ka": 1032}, {"a_format": "NZ"}, "A4"),
+        ({"single_core_m": 264}, {"a_format": "NZ"}, "A4"),
+        (
+            {"single_core_k": 1032, "step_ka": 8, "depth_a1": 8, "step_kb": 8},
+            {"a_format": "NZ"},
+            "A4",
+        ),
+        ({"base_n": 24, "step_n": 2, "step_kb": 16, "depth_b1": 32}, {"dtype": "int8"}, "A1"),
+        ({"step_m": 2}, {"template": "Norm"}, ""),
+        ({"single_core_k": 512, "used_core_num": 1}, {"split_k": False, "out_in_ub": True}, ""),
+        ({"single_core_k": 512, "used_core_num": 1, "is_bias": 1}, {}, ""),
+        (
+            {"single_core_k": 512, "used_core_num": 1, "is_bias": 1},
+            {"caller_loops": False},
+            "C2 C2",
+        ),
+        ({"single_core_k": 512, "used_core_num": 16}, {"out_in_ub": True}, "C2"),
         ({"depth_a1": 6}, {}, "D1"),
         ({"step_m": 2}, {}, "D2"),
         ({"step_ka": 6, "depth_a1": 12}, {}, "D3"),
@@ -69,6 +96,12 @@ FULL_L1 = {"step_ka": 8, "depth_a1": 16}
 def test_each_rule(change, options, rules):
     found = tiling.check(dataclasses.replace(LEGAL, **change), **options)
     assert [violation.rule for violation in found] == rules.split()
+
+
+def test_the_transposes_are_blamed_only_where_they_matter():
+    t = dataclasses.replace(LEGAL, base_k=4)
+    assert str(*tiling.check(t, "float32")).endswith("when A is transposed or B is not")
+    assert str(*tiling.check(t, "float32", transpose_b=True)).endswith("8 for 32-bit inputs")
 
 
 def test_an_overflow_has_its_numbers():

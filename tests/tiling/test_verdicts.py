@@ -145,6 +145,16 @@ def test_the_planner_gives_up_a_wide_tile_of_misplaced_blocks(shape, options):
     assert not faults(t, shape, **options | {"dtype": options["dtype"].replace("fp8", "e4m3")})
 
 
+@pytest.mark.parametrize("shape", [(64, 512, 38100), (256, 128, 26300)])
+def test_the_planner_minds_a_short_last_share_of_k(shape):
+    t = tiling.plan(*shape, split_k=True)
+    assert shape[2] % t.single_core_k and not faults(t, shape)
+
+
+def test_the_planner_still_widens_a_tile_of_aligned_blocks():
+    assert tiling.plan(2048, 128, 64, "int8", cores=1, base_m=32, base_n=32).step_n > 1
+
+
 def test_the_builders_keep_the_rules():
     b = tiling.MultiCoreMatmulTiling()
     b.set_dim(24)

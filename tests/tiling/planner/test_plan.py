@@ -101,6 +101,23 @@ def test_pinned_choices_hold(base_m, base_n, base_k, order, double):
     assert (t.depth_a1, t.depth_b1) == (a * t.step_m * t.step_ka, b * t.step_n * t.step_kb)
 
 
+@pytest.mark.parametrize(
+    ("l1_size", "options", "step_n"),
+    [
+        (6 * 1024, {}, 4),
+        (7 * 1024, {"per_column_scale": True}, 4),
+        (2 * 1024 + 256, {"per_column_scale": True, "b_in_l1": True}, 4),
+        (7 * 1024 - 1, {"per_column_scale": True}, 2),
+    ],
+)
+def test_l1_keeps_room_for_the_scales_of_a_whole_tile(l1_size, options, step_n):
+    """All of B is four blocks of 1 KiB, whose scales take 1 KiB; A needs two blocks."""
+    bases = dict.fromkeys(["base_m", "base_n", "base_k"], 32)
+    chip = chip_with(l1_size=l1_size)
+    t = tiling.plan(1024, 128, 32, "int8", chip, 1, out_dtype="float16", **bases, **options)
+    assert t.step_n == step_n
+
+
 def test_a_caller_that_loops_may_have_more_shares_than_cores():
     t = tiling.plan(4096, 4096, 64, single_m=128, single_n=256, caller_loops=True)
     assert (t.used_core_num, t.single_core_m, t.single_core_n) == (24, 128, 256)
