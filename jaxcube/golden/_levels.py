@@ -17,34 +17,46 @@ from jaxcube.golden._storage import Elements, quick_divmod, wide
 ROUNDOFF = 2.0**-24  # of float32, in which kernels sum
 CANCELLATION = 2.0**-15  # the error of a float32 sum that cancels, beside the values around it
 
-_TILE, _WIDEST = 1 << 17, 1 << 11  # elements, and columns
+_TILE, _WIDEST = 1 << 18, 1 << 13  # elements, and columns
 _BLOCK = 8  # rows and columns
 _RUN = 16  # rows or columns; a run and the two beside it are a line's neighbours
 _FEW = 8  # values, of which all may be small or zero by chance
 
 
 class Levels:
-    """Call it with flat indices."""
+    """Call it with flat indices that rise."""
 
     def __init__(self, golden: Elements) -> None:
         self.golden = golden
         rows, columns = golden.layout.matrix
         self.across = ceil_div(columns, _WIDEST)
         self.down = ceil_div(rows, _TILE // ceil_div(columns, self.across))
-        self._fit = functools.lru_cache(maxsize=64)(self._fit_tile)
+        self._fit = functools.lru_cache(maxsize=256)(self._fit_tile)
 
     def __call__(self, index: np.ndarray) -> np.ndarray:
         rows, columns = self.golden.layout.matrix
-        row, column = quick_divmod(index, columns)
-        tiles = row * self.down // rows * self.across + column * self.across // columns
         levels = np.zeros(index.size)  # which the guard keeps
-        for tile in _present(tiles[row < rows]):
-            here = np.flatnonzero((tiles == tile) & (row < rows))
-            top, left = (extent.start for extent in self._extents(tile))
-            by_row, by_column, by_block = self._fit(tile)
-            i, j = row[here] - top, column[here] - left
-            levels[here] = by_row[i] * by_column[j] * by_block[i // _BLOCK, j // _BLOCK]
+        done, inside = 0, index.searchsorted(rows * columns)
+        while done < inside:
+            first = int(index[done]) // columns * self.down // rows * self.across
+            band = self._extents(first)[0]
+            part = slice(done, done := int(index.searchsorted(band.stop * columns)))
+            row, column = quick_divmod(index[part] - band.start * columns, columns)
+            if self.across == 1:
+                levels[part] = self._within(first, row, column)
+                continue
+            strips = column * self.across // columns
+            order = np.argsort(strips, kind="stable")
+            for here in np.split(order, np.flatnonzero(np.diff(strips[order])) + 1):
+                tile = first + int(strips[here[0]])
+                left = self._extents(tile)[1].start
+                levels[part][here] = self._within(tile, row[here], column[here] - left)
         return levels
+
+    def _within(self, tile: int, row: np.ndarray, column: np.ndarray) -> np.ndarray:
+        by_row, by_column, by_block = self._fit(tile)
+        block = row // _BLOCK * by_block.shape[1] + column // _BLOCK
+        return by_row.take(row) * by_column.take(column) * by_block.take(block)
 
     def _extents(self, tile: int) -> list[range]:
         """Tiles are of even size, so that none is a sliver."""
@@ -67,11 +79,6 @@ class Levels:
             _made_safe(by_column, in_column, len(rows)),
             _corrections(_finite(sizes / by_column / by_row[:, None])),
         )
-
-
-def _present(numbers: np.ndarray) -> list[int]:
-    least = numbers.min() if numbers.size else 0
-    return (np.flatnonzero(np.bincount(numbers - least)) + least).tolist()
 
 
 def _finite(sizes: np.ndarray) -> np.ndarray:

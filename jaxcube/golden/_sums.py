@@ -91,8 +91,12 @@ class Sums:
             exact, slack, in_order = self._sum(index, kept)
             for scale in self._scales():
                 room = slack * abs(scale) + (self.scale is not None) * ROUNDOFF * abs(exact * scale)
+                room[~np.isfinite(exact)] = 0
                 low, high = (self._rounded(exact * scale + side * room) for side in (-1, 1))
-                fits = [(low <= values) & (values <= high) for values in (actual, golden)]
+                fits = [
+                    (low <= values) & (values <= high) | np.isnan(values) & np.isnan(low)
+                    for values in (actual, golden)
+                ]
                 readings.append(Recomputed(fits[0], fits[1], exact, in_order))
         best = max(readings, key=lambda reading: reading.golden_fits.sum())
         alike = [each for each in readings if each.golden_fits.sum() == best.golden_fits.sum()]
@@ -106,6 +110,7 @@ class Sums:
         values = values.astype(np.float32)
         if is_float(self.out_dtype):
             return wide(values.astype(self.out_dtype))
+        values[np.isnan(values)] = 0
         limits = np.iinfo(self.out_dtype)
         offset = np.rint(np.clip(self.offset, -256, 255))
         return np.clip(np.rint(np.clip(values, -256, 255)) + offset, limits.min, limits.max)

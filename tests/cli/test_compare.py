@@ -1,7 +1,9 @@
 """Each kind of fault, in a real output: the command exits 1 and names it."""
 
 import json
+import shutil
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -100,3 +102,11 @@ def test_the_plot_names_its_extra(pair, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
     result = compare(*pair, "--plot", tmp_path / "map.png")
     assert result.exit_code == 2 and "jaxcube[plot]" in result.stderr
+
+
+def test_a_stored_case_needs_its_codes_unless_they_are_waived(tmp_path):
+    shutil.copytree(Path(__file__).parents[1] / "golden/released", tmp_path, dirs_exist_ok=True)
+    scales = str(tmp_path / "float16_{}_quant_scale_flat_quant.bin")
+    shutil.copyfile(scales.format("golden"), scales.format("output"))
+    assert compare(tmp_path, "--ignore-age").exit_code == 1
+    assert compare(tmp_path, "--ignore-age", "--allow-missing", "codes").exit_code == 0

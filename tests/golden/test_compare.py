@@ -159,3 +159,67 @@ def test_a_damaged_npy_header_is_named(tmp_path, right, wrong):
     path.write_bytes(path.read_bytes().replace(right, wrong))
     with pytest.raises((ValueError, TypeError), match=r"a\.npy"):
         golden.compare(path, np.ones(3))
+
+
+@pytest.mark.parametrize("name", ["bfloat16", "float8_e8m0fnu", "float8_e4m3fn", "float8_e5m2"])
+@pytest.mark.parametrize("kind", "ui")
+def test_bits_that_are_stored_as_integers_are_read(tmp_path, name, kind):
+    values = np.linspace(0.5, 9, 64).astype(name)
+    words = values.view(f"{kind}{values.itemsize}")
+    np.save(path := tmp_path / "words.npy", words)
+    values.tofile(raw := tmp_path / "values.bin")
+    for pair in ((path, values), (values, path), (words, path), (raw, path), (path, raw)):
+        report = golden.compare(*pair, dtype=name)
+        assert report and not report.results[0].differing
+    assert golden.compare(path, values) and golden.compare(values, words)
+    assert golden.compare(words[::-1], words, dtype=name).results[0].worst.golden in (0.5, 8, 9)
+
+
+def test_torch_tensors_are_read():
+    torch = pytest.importorskip("torch")
+    values = torch.linspace(-3, 3, 64, requires_grad=True)
+    assert golden.compare(values, values.detach().numpy())
+    assert golden.compare(values.bfloat16(), values)
+    assert not golden.compare(-values.bfloat16(), values.bfloat16())
+
+
+def test_a_golden_takes_the_rule_of_a_manifest_nearby(tmp_path):
+    case, elsewhere = tmp_path / "case", tmp_path / "result.bin"
+    golden.w4a8(case, m=4, n=8, k=256)
+    expected, precise = case / "data/inputC.dat", case / "data/expected.dat"
+    (link := tmp_path / "link.bin").symlink_to(expected)
+    values = np.fromfile(expected, np.float16)
+    for passes in (True, False):
+        values.tofile(elsewhere)
+        for report in (
+            golden.compare(elsewhere, expected),
+            golden.compare(elsewhere, expected, dtype="fp16", shape="4,8"),
+            golden.compare(expected, elsewhere, dtype="fp16"),
+            golden.compare(elsewhere, link, dtype="fp16"),
+            golden.compare(values, expected),
+            golden.compare(elsewhere, precise, dtype="fp16", golden_dtype="fp32"),
+        ):
+            assert report.passed == passes and report.results[0].rule == "exact"
+        values.view(np.uint16)[5] ^= 1
+    values.view(np.uint16)[5] ^= 1
+    assert golden.compare(values, expected, rtol=0.01)
+    os.truncate(elsewhere, 10)
+    assert "too short" in str(golden.compare(elsewhere, expected))
+
+
+def test_only_our_own_manifest_is_consulted(tmp_path):
+    np.save(path := tmp_path / "golden.npy", np.ones(4))
+    (tmp_path / "manifest.json").write_text('{"name": "a web app"}')
+    assert golden.compare(np.ones(4), path)
+    (tmp_path / "manifest.json").write_text('{"format": "jaxcube-golden", "form')
+    with pytest.raises(ValueError, match="is not a manifest"):
+        golden.compare(np.ones(4), path)
+
+
+def test_flat_quants_scales_may_not_lean(tmp_path):
+    manifest = golden.flat_quant(tmp_path, shape=(4, 16, 16))
+    run_perfect_kernel(tmp_path, manifest)
+    scales = np.fromfile(path := tmp_path / manifest.outputs[0].path, np.float32)
+    (scales * np.float32(1.0001)).tofile(path)
+    assert "4 of 4 scales are 1.0001 times" in str(golden.compare(tmp_path))
+    assert golden.compare(tmp_path, rtol=0.001)

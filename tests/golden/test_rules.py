@@ -161,3 +161,24 @@ def test_small_tokens_cannot_have_every_scale_doubled():
 def test_one_huge_value_among_zeros_excuses_nothing():
     golden = np.float32([1e6, *[0] * 4096])
     assert not compare(golden + np.float32(0.4), golden)
+
+
+@pytest.mark.parametrize("shape", [(4096, 1, 8), (1, 1, 8), (1, 2), (512, 8), (8,)], ids=str)
+def test_small_tokens_cannot_have_every_code_lowered(shape):
+    golden = np.random.default_rng(0).integers(-7, 8, shape, np.int8)
+    assert not compare(golden - 1, golden, rule="codes")
+    assert compare(changed(golden, (0,) * len(shape), golden.flat[0] - 1), golden, rule="codes")
+
+
+def test_codes_are_counted_over_the_file_and_by_their_side():
+    rng = np.random.default_rng(0)
+    golden = rng.integers(-7, 8, (1000, 256), np.int8)
+
+    def passes(share, steps):
+        errors = (rng.random(golden.shape) < share) * rng.choice(steps, golden.shape)
+        return bool(compare(np.int8(golden + errors), golden, rule="codes"))
+
+    assert passes(0.002, [-1, 1]) and not passes(0.012, [-1, 1]) and not passes(0.0002, [-1])
+    # One token's codes follow its scale together, and a repeated token repeats its errors.
+    golden = np.tile(rng.integers(-7, 8, 4096, np.int8), (40, 1))
+    assert compare(changed(golden, np.s_[:, :30], golden[:, :30] - 1), golden, rule="codes")
