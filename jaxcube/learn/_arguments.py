@@ -9,11 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxcube.core.arrays import as_array, is_traced
-from jaxcube.core.dtypes import parse_dtype
+from jaxcube.core.dtypes import FLOATS, parse_dtype
 from jaxcube.core.integers import integer
 from jaxcube.devices import default_device
-
-_FLOATS = frozenset(map(np.dtype, (jnp.float16, jnp.bfloat16, jnp.float32)))
 
 
 def array(name: str, value: Any) -> Any:
@@ -33,14 +31,14 @@ def on_host(tree: Any) -> Any:
 def floats(name: str, value: Any) -> Any:
     """`value` as a float16, bfloat16 or float32 array. Float64 counts as float32."""
     value = array(name, value)
-    return value if value.dtype in _FLOATS else value.astype(float_dtype(value.dtype, name))
+    return value if value.dtype in FLOATS else value.astype(float_dtype(value.dtype, name))
 
 
 def float_dtype(dtype: Any, name: str = "dtype") -> np.dtype:
     dtype = dtype if isinstance(dtype, np.dtype) else parse_dtype(dtype, name)
-    if dtype not in _FLOATS and dtype != np.float64:
+    if dtype not in FLOATS and dtype != np.float64:
         raise TypeError(f"{name} must be float16, bfloat16 or float32, got {dtype}")
-    return dtype if dtype in _FLOATS else np.dtype(np.float32)
+    return dtype if dtype in FLOATS else np.dtype(np.float32)
 
 
 def finite(name: str, value: Any) -> np.ndarray:

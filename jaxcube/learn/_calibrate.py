@@ -14,14 +14,14 @@ from jax.typing import ArrayLike
 
 from jaxcube.core.arguments import flag, integer
 from jaxcube.learn import _arguments as check
-from jaxcube.learn._choice import choose
+from jaxcube.learn._chunks import chunks, padded
 from jaxcube.learn._closed_form import closed_form, usual_clip
+from jaxcube.learn._gptq import for_noisy_input, quantize, row_clips
 from jaxcube.learn._layers import QuantLinear
-from jaxcube.learn._refine import descend, search_clip
-from jaxcube.learn._rounding import for_noisy_input, quantize, row_clips, weight_rows
+from jaxcube.learn._refine import descend, log_noise, search_clip
 from jaxcube.learn._statistics import Sample, Statistics, batches
 from jaxcube.learn._transform import Transform, deployable, single, with_clip_in_range
-from jaxcube.ops import Quantized
+from jaxcube.ops import Quantized, quant_matmul
 
 _MOST_STEPS = 10**6
 _SEARCH_TOKENS = 256
@@ -87,7 +87,7 @@ def calibrate(
             transforms.append(descend(transforms[0], stacked, statistics, tied, rate, steps))
         best, *others = _candidates(transforms, stacked, statistics, search, gptq)
         if others:
-            best = choose([best, *others], stacked, ends, _judged_on(x, statistics))
+            best = _choose([best, *others], stacked, ends, _judged_on(x, statistics))
 
     values, scales = (np.split(part, ends[:-1]) for part in check.on_host(best.weight))
     layers = {}
@@ -114,6 +114,11 @@ def _stacked(weights: list[Array]) -> tuple[Array, Array]:
     return jnp.concatenate([w / u for w, u in zip(weights, units, strict=True)]), jnp.stack(units)
 
 
+@jax.jit
+def _weight_rows(transform: Transform, w: Array) -> Array:
+    return transform.for_weights()(w)
+
+
 def _candidates(
     transforms: list[Transform], w: Array, statistics: Statistics, search: bool, gptq: bool
 ) -> Iterator[QuantLinear]:
@@ -121,7 +126,7 @@ def _candidates(
     few = statistics.sample(_SEARCH_TOKENS)
     fixed = np.full(len(w), usual_clip(transforms[0].size), np.float32)
     for transform in transforms:
-        rows = weight_rows(transform, w)
+        rows = _weight_rows(transform, w)
         if transform is transforms[0] or not search:
             yield QuantLinear(transform, quantize(rows, fixed))
         if search:
@@ -131,6 +136,39 @@ def _candidates(
             rows, feedback = for_noisy_input(transform, rows, statistics, few)
             clips = row_clips(rows) if search else fixed
             yield QuantLinear(transform, quantize(rows, clips, feedback))
+
+
+def _choose(
+    candidates: list[QuantLinear], w: Array, ends: np.ndarray, sample: Sample
+) -> QuantLinear:
+    """The least noisy of the candidates that serve every weight as well as the first one does.
+
+    `w` is the weights, one below the other, and `ends` the row at which each ends.
+    """
+    by_token: list[list[np.ndarray]] = [[] for _ in candidates]
+    by_row = np.zeros((len(candidates), len(w)))
+    for size, chunk in chunks(sample):
+        wanted = _exact(chunk.x, w)
+        for i, candidate in enumerate(candidates):
+            tokens, rows = check.on_host(_squared_errors(candidate, chunk, wanted))
+            by_token[i].append(tokens[:size])
+            by_row[i] += rows
+    by_weight = np.add.reduceat(by_row, [0, *ends[:-1]], axis=1)
+    allowed = [0, *np.flatnonzero((by_weight <= by_weight[0]).all(1))]
+    weights = padded(sample.weights)
+    noise = check.on_host([log_noise(padded(np.concatenate(e)), weights) for e in by_token])
+    return candidates[min(allowed, key=noise.__getitem__)]
+
+
+@jax.jit
+def _exact(x: Array, w: Array) -> Array:
+    return x.astype(jnp.float32) @ w.T
+
+
+@jax.jit
+def _squared_errors(layer: QuantLinear, sample: Sample, wanted: Array) -> tuple[Array, Array]:
+    errors = jnp.square(quant_matmul(layer.transform.quantize(sample.x), layer.weight) - wanted)
+    return errors.sum(1), sample.weights @ errors
 
 
 def _judged_on(x: Any, statistics: Statistics) -> Sample:

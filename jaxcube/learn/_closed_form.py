@@ -36,8 +36,7 @@ def usual_clip(size: int) -> float:
 def closed_form(statistics: Statistics, w: Array, ties: Array | None, scaled: bool) -> Transform:
     rotation = Transform.hadamard(statistics.width)
     m, n = len(rotation.p1), len(rotation.p2)
-    gram = pad_to_multiple(pad_to_multiple(trusted(statistics)[0], m * n, 0), m * n, 1)
-    w = pad_to_multiple(w, m * n)
+    gram, w = jnp.pad(trusted(statistics)[0], (0, rotation.padding)), pad_to_multiple(w, m * n)
 
     scale = None
     if scaled:

@@ -56,7 +56,7 @@ class QuantLinear:
         dtype = check.float_dtype(dtype)
         transform = single(self.transform, dtype)
         weight, clip = _float_weight(transform, self.weight, dtype)
-        _bits("activation_bits", activation_bits)
+        _bits("activation_bits", activation_bits)  # refused here, and not at the first call
         return FakeQuantLinear(transform, weight, self.bias, clip, activation_bits)
 
 
@@ -105,7 +105,7 @@ class FakeQuantLinear:
         return _pack(self._checked(dtype), dtype)
 
     def _checked(self, dtype: np.dtype) -> FakeQuantLinear:
-        if isinstance(self.weight_clip, int | float) and not np.min(self.weight_clip) > 0:
+        if isinstance(self.weight_clip, float | int | np.number) and not self.weight_clip > 0:
             raise ValueError(f"weight_clip must be positive, got {self.weight_clip}")
         return FakeQuantLinear(
             single(with_clip_in_range(self.transform), dtype),

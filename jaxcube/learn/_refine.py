@@ -11,9 +11,9 @@ from jaxcube.core.integers import ceil_div
 from jaxcube.learn._arguments import array
 from jaxcube.learn._closed_form import usual_clip
 from jaxcube.learn._extra import optax
+from jaxcube.learn._gptq import quantizer_model
 from jaxcube.learn._layers import FakeQuantLinear
 from jaxcube.learn._parameters import Parameters
-from jaxcube.learn._rounding import quantizer_model
 from jaxcube.learn._statistics import Sample, Statistics, trusted
 from jaxcube.learn._transform import Transform, deployable
 

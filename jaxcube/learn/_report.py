@@ -11,8 +11,8 @@ from jax.typing import ArrayLike
 
 from jaxcube.learn import _arguments as check
 from jaxcube.learn._chunks import chunks
+from jaxcube.learn._gptq import quantize
 from jaxcube.learn._layers import Layer, QuantLinear
-from jaxcube.learn._rounding import quantize
 from jaxcube.learn._transform import Transform, single, with_clip_in_range
 
 

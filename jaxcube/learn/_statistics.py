@@ -170,10 +170,8 @@ def batches(x: Any) -> tuple[int, Iterator[Any]]:
 
 def trusted(statistics: Statistics) -> tuple[Array, Trust]:
     """The second moments to expect of a later token, and the doubt that they include."""
-    count = statistics.lengths.number
-    doubt = trust(statistics.gram, statistics.kept, count)
-    noise = jnp.diag(doubt.floor)
-    return statistics.gram / jnp.maximum(count, 1) + noise, doubt
+    doubt = trust(statistics.gram, statistics.kept, count := statistics.lengths.number)
+    return statistics.gram / jnp.maximum(count, 1) + jnp.diag(doubt.floor), doubt
 
 
 def relative(energies: Array) -> Array:

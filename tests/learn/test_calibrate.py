@@ -1,3 +1,4 @@
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -115,7 +116,7 @@ def test_awkward_data_gives_a_working_layer(linear, sqnr, case):
         case "prime width":
             x, held_out, w = x[:, :47], held_out[:, :47], w[:, :47]
     layer = learn.calibrate(x, w)
-    assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(layer))
+    chex.assert_tree_all_finite(layer)
     assert sqnr(layer(held_out), held_out @ w.T) > 16
     assert not np.asarray(layer(held_out))[:, ~w.any(1)].any()
     assert sqnr(layer.twin()(held_out), layer(held_out)) > 100

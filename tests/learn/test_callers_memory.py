@@ -3,6 +3,7 @@
 import subprocess
 import sys
 
+import chex
 import jax
 import numpy as np
 import pytest
@@ -40,7 +41,7 @@ def test_buffers_may_be_refilled_after_a_call(layer, linear, skewed, call):
         result = call(layer, *buffers)
         for buffer in jax.tree.leaves(buffers):
             buffer[...] = 0.5
-        jax.tree.map(np.testing.assert_array_equal, result, wanted)
+        chex.assert_trees_all_equal(result, wanted)
 
 
 def test_masked_values_are_refused(layer, linear):

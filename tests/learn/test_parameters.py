@@ -1,3 +1,4 @@
+import chex
 import jax
 import numpy as np
 import pytest
@@ -15,7 +16,7 @@ def random_parameters(start, size, **options):
 
 def test_zeros_give_the_start(skewed):
     moved = move(learn.Parameters.zeros(skewed), skewed)
-    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-6), moved, skewed)
+    chex.assert_trees_all_close(moved, skewed, rtol=1e-6)
 
 
 @pytest.mark.parametrize("size", [0.1, 10, -10, 1e30])

@@ -2,6 +2,7 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -25,7 +26,7 @@ def test_any_finite_data_gives_a_layer_and_no_nan(sqnr, seed, tokens, exponent, 
     with jax.debug_nans(True):
         layer = learn.calibrate(x, w)
         change = learn.Statistics.empty(48).add(x, error=x @ w.T).correction()
-    assert all(np.isfinite(leaf).all() for leaf in [change, *jax.tree.leaves(layer)])
+    chex.assert_tree_all_finite((change, layer))
     y = np.asarray(layer(np.resize(x, (256, 48))))[:tokens]
     assert sqnr(y, x @ w.T) > 6 if (x @ w.T).any() else not y.any()
 

@@ -1,6 +1,6 @@
 import numpy as np
 
-from jaxcube.learn._rounding import quantize
+from jaxcube.learn._gptq import quantize
 from jaxcube.ops import unpack_int4
 
 

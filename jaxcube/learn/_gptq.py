@@ -1,4 +1,4 @@
-"""From float weights to int4 codes: to nearest, with searched clips, or by GPTQ."""
+"""GPTQ, from float rows to int4 codes. With no feedback between columns, it rounds to nearest."""
 
 import jax
 import jax.numpy as jnp
@@ -19,11 +19,6 @@ _GAUSSIANS = 2**16  # values, which measure the noise of a quantizer to about 1%
 _BLOCKS = 128, 16  # GPTQ passes errors on by matrix products between blocks of so many columns
 # Damping, in units of a typical token's energy: a floor, and a share for each channel per token.
 _DAMPING, _DAMPING_IF_FEW = 0.01, 0.6
-
-
-@jax.jit
-def weight_rows(transform: Transform, w: Array) -> Array:
-    return transform.for_weights()(w)
 
 
 @jax.jit
@@ -98,9 +93,8 @@ def _errors(columns: Array, shifts: Array, feedback: Array, blocks: tuple[int, .
 
     size = len(columns)
     if not blocks:
-        return lax.scan(round_column, shifts, (jnp.arange(size), columns, feedback), reverse=True)[
-            1
-        ]
+        each = jnp.arange(size), columns, feedback
+        return lax.scan(round_column, shifts, each, reverse=True)[1]
 
     block = min(blocks[0], round_up(size, blocks[-1]))
     count = ceil_div(size, block)
