@@ -1,17 +1,17 @@
 """Golden files at any size for Ascend kernels, and the comparison of a kernel's results."""
 
-from jaxcube.golden._compare import RULES, compare
-from jaxcube.golden._manifest import Manifest
-from jaxcube.golden._plot import plot
-from jaxcube.golden._report import Report, Result
-from jaxcube.golden._storage import CHUNK_SIZE
+from jaxcube.golden.comparing._compare import RULES, compare
+from jaxcube.golden.comparing._plot import plot
+from jaxcube.golden.comparing._report import Report, Result
+from jaxcube.golden.files._manifest import Manifest
+from jaxcube.golden.files._storage import CHUNK_SIZE
 
 # The writers load on first use: they need JAX, and comparing does not.
-lazy from jaxcube.golden._clamp import clamp
-lazy from jaxcube.golden._flat_quant import flat_quant
-lazy from jaxcube.golden._matmul import matmul
-lazy from jaxcube.golden._philox import philox
-lazy from jaxcube.golden._w4a8 import w4a8
+lazy from jaxcube.golden.builtin._clamp import clamp
+lazy from jaxcube.golden.builtin._flat_quant import flat_quant
+lazy from jaxcube.golden.builtin._matmul import matmul
+lazy from jaxcube.golden.builtin._philox import philox
+lazy from jaxcube.golden.builtin._w4a8 import w4a8
 
 __all__ = [
     "CHUNK_SIZE",

@@ -1,0 +1,1 @@
+"""The cases of jaxcube's own ops."""

@@ -1,0 +1,186 @@
+"""The inputs and the golden of Ascend C's Clamp example."""
+
+from functools import partial
+from typing import Any, Unpack
+
+import jax
+import ml_dtypes
+import numpy as np
+
+from jaxcube import ops
+from jaxcube.core.dtypes import parse_dtype
+from jaxcube.core.integers import ceil_div
+from jaxcube.devices import Xla
+from jaxcube.golden._arguments import Bounds, parse_bounds, whole
+from jaxcube.golden.files._manifest import Manifest, Output
+from jaxcube.golden.files._storage import Layout, is_float, wide
+from jaxcube.golden.writing._case import (
+    GOLDEN,
+    OUTPUT,
+    TILING,
+    Case,
+    Chip,
+    Files,
+    Input,
+    choose_chip,
+    constant,
+    even_step,
+    padded,
+    soc_option,
+)
+from jaxcube.golden.writing._inputs import Inputs
+from jaxcube.golden.writing._write import Folder, WriteOptions, write
+from jaxcube.golden.writing.data._edges import Plant, special_values, sprinkle
+from jaxcube.golden.writing.data._magnitudes import require_clear_of_subnormals
+from jaxcube.golden.writing.data._random import limits, uniform
+
+_PATHS = {
+    "src": "input/input_src.bin",
+    "min": "input/input_src_min.bin",
+    "max": "input/input_src_max.bin",
+}
+_RANGES = {"range": (-100, 100), "min_range": (-80, 30), "max_range": (0, 100)}
+_TENSOR_BOUNDS = {1: (True, True), 2: (True, False), 3: (False, True), 4: (False, False)}
+_EDGE_BOUNDS = (10, 50)  # the scalar bounds of edge data, which other elements then tie with
+
+
+def clamp(
+    folder: Folder,
+    *,
+    count: int | None = None,
+    data_size: int | None = None,
+    mode: int | None = None,
+    dtype: Any = "float32",
+    range: Bounds | None = None,
+    min_range: Bounds | None = None,
+    max_range: Bounds | None = None,
+    seed: int = 0,
+    data: str = "random",
+    inputs: Folder | None = None,
+    allow_subnormal: bool = False,
+    soc: Chip = None,
+    **how: Unpack[WriteOptions],
+) -> Manifest:
+    """Write the three inputs, the tiling file and `output/golden.bin`.
+
+    Each file has `data_size` elements, and the golden is zero from `count` on. Either defaults to
+    the other, or both to 128. `mode` is 1 for tensor bounds, 2 for a scalar maximum, 3 for a scalar
+    minimum, or 4, the default, for both; a scalar is element 0 of its file. With `inputs`, these
+    three default to the tiling file there.
+    """
+    dtype, given = (
+        parse_dtype(dtype),
+        dict(zip(_RANGES, (range, min_range, max_range), strict=True)),
+    )
+    supply = Inputs.of(seed, data, inputs, *given.values(), allow_subnormal=allow_subnormal)
+    count, data_size, mode = _sizes(supply, dtype, count, data_size, mode)
+    ranges = {name: parse_bounds(name, each) for name, each in given.items()}
+    layout, tensors = Layout(dtype, (data_size,)), _TENSOR_BOUNDS[mode]
+
+    def run(device: Xla, *operands: Any) -> jax.Array:
+        with jax.enable_x64(dtype.itemsize == 8):
+            return ops.clamp(*operands, device=device)
+
+    def build(chunk_size: int) -> Case:
+        piece = even_step(max(count, 1), chunk_size // dtype.itemsize)
+
+        def check(device: Xla) -> None:
+            shapes = [(piece,) * tensor for tensor in (True, *tensors)]
+            with jax.enable_x64(dtype.itemsize == 8):
+                operands = [jax.ShapeDtypeStruct(shape, dtype) for shape in shapes]
+                jax.eval_shape(partial(run, device), *operands)
+
+        def step(files: Files, number: int) -> None:
+            start, stop = number * piece, min((number + 1) * piece, count)
+            x, low, high = (
+                padded(files[path].read(start, stop), (piece,))
+                if tensor
+                else files[path].read(0, 1).reshape(())
+                for path, tensor in zip(_PATHS.values(), (True, *tensors), strict=True)
+            )
+            files[GOLDEN].write(start, np.asarray(run(device, x, low, high))[: stop - start])
+
+        chip = choose_chip(soc, check, ("950",))
+        device = Xla(like=chip)
+        sizes = {"count": count, "data_size": data_size, "mode": mode}
+        return Case(
+            "clamp",
+            sizes | {"dtype": dtype.name} | ranges | supply.options | soc_option(soc, chip),
+            [
+                *_operands(supply, layout, ranges, tensors),
+                constant(
+                    TILING, np.array([*sizes.values()], "<u4"), basis=supply.find("tiling", TILING)
+                ),
+            ],
+            goldens={GOLDEN: layout},
+            outputs=(Output("output", OUTPUT, GOLDEN, "exact"),),
+            steps=ceil_div(count, piece),
+            step=step,
+        )
+
+    return write(build, folder, **how)
+
+
+def _sizes(supply: Inputs, dtype: np.dtype, count: Any, size: Any, mode: Any) -> tuple[int, ...]:
+    if size is None and (shape := supply.shape_of("src", _PATHS["src"], dtype)) is not None:
+        size = Layout(dtype, shape).size
+    if tiling := supply.find("tiling", TILING):
+        saved = supply.users_own("tiling", TILING, Layout(np.dtype("u4"), (3,))).source(0, 3)
+        if saved[1] != size:
+            raise ValueError(f"{tiling} says data_size {saved[1]}, not {size} elements of {dtype}")
+        count, mode = saved[0] if count is None else count, saved[2] if mode is None else mode
+    if size is None:
+        size = 128 if count is None else whole("count", count, 1, 2**32 - 1)
+    size = whole("data_size", size, 1, 2**32 - 1)
+    count = whole("count", size if count is None else count, 0, size)
+    return count, size, whole("mode", 4 if mode is None else mode, 1, 4)
+
+
+def _operands(
+    supply: Inputs, layout: Layout, ranges: dict[str, Any], tensors: tuple[bool, bool]
+) -> list[Input]:
+    dtype, operands = layout.dtype, []
+    normal = is_float(dtype) and not supply.allow_subnormal
+    for number, ((name, path), option) in enumerate(zip(_PATHS.items(), _RANGES, strict=True)):
+        low, high = ranges[option] or (
+            max(_RANGES[option][0], limits(dtype)[0]),
+            _RANGES[option][1],
+        )
+        values = uniform(dtype, low, high, option, subnormal=not normal)
+        if normal:
+            flag, least = "--" + option.replace("_", "-"), ml_dtypes.finfo(dtype).smallest_normal
+            require_clear_of_subnormals(name, max(-low, high), float(least), f"use a wider {flag}")
+        edges = _edges(dtype, number, tensors if normal else None)
+        operands.append(supply.make(number, name, path, layout, values, edges))
+    return operands
+
+
+def _edges(dtype: np.dtype, number: int, tensors: tuple[bool, bool] | None) -> Plant:
+    """Every other element is special, and in a long case every triple of specials meets.
+
+    Given which bounds are `tensors`, a subnormal that would be the result is made normal.
+    """
+    specials = np.concatenate([special_values(dtype), np.array(_EDGE_BOUNDS).astype(dtype)])
+    scatters = [sprinkle(specials, 2, specials.size**each) for each in (0, 1, 2)]
+
+    def plant(values: np.ndarray, index: np.ndarray) -> None:
+        scatters[number](values, index)
+        if tensors:
+            triple = np.zeros((3, index.size), dtype)
+            for scatter, row in zip(scatters, triple, strict=True):
+                scatter(row, index)
+            _lift_subnormal_results(values, wide(triple), tensors)
+        if number:
+            values[index == 0] = _EDGE_BOUNDS[number - 1]
+
+    return plant
+
+
+def _lift_subnormal_results(
+    values: np.ndarray, triple: np.ndarray, tensors: tuple[bool, bool]
+) -> None:
+    low, high = (triple[1 + each] if tensors[each] else _EDGE_BOUNDS[each] for each in (0, 1))
+    result, own = np.minimum(np.maximum(triple[0], low), high), wide(values)
+    normal = float(ml_dtypes.finfo(values.dtype).smallest_normal)
+    spots = (np.abs(result) < normal) & (result != 0) & (np.abs(own) < normal)
+    values[spots & (own != 0)] = np.copysign(normal, own[spots & (own != 0)])

@@ -1,0 +1,198 @@
+"""The files of the FlatQuant kernel test (hicann/ops-nn, quant/flat_quant/tests/ut/op_kernel)."""
+
+import dataclasses
+import functools
+import math
+import re
+from typing import Any, Unpack
+
+import numpy as np
+
+from jaxcube import ops
+from jaxcube.core.arguments import flag
+from jaxcube.core.dtypes import parse_dtype
+from jaxcube.core.integers import ceil_div
+from jaxcube.devices import MAX_TOKENS, Xla
+from jaxcube.golden._arguments import (
+    Bounds,
+    Shape,
+    parse_bounds,
+    parse_integers,
+    parse_shape,
+    real,
+    whole,
+)
+from jaxcube.golden.builtin._flat_quant_data import operand_inputs, results
+from jaxcube.golden.builtin._flat_quant_op import SCALE_RTOL, Op, file_name
+from jaxcube.golden.builtin._flat_quant_tiling import (
+    host_plan,
+    remark_on_vendor_faults,
+    saved_options,
+    tiling_file,
+    tokens_per_core,
+)
+from jaxcube.golden.files._manifest import Manifest
+from jaxcube.golden.files._storage import Layout
+from jaxcube.golden.writing._case import (
+    Case,
+    Chip,
+    Files,
+    Input,
+    choose_chip,
+    constant,
+    even_step,
+    padded,
+    soc_option,
+)
+from jaxcube.golden.writing._inputs import Inputs
+from jaxcube.golden.writing._write import Folder, WriteOptions, write
+
+
+def flat_quant(
+    folder: Folder,
+    *,
+    shape: Shape | None = None,
+    dtype: Any = "float16",
+    out_dtype: Any = None,
+    clip_ratio: float | None = None,
+    group_list: Any = None,
+    group_list_type: int | None = None,
+    dst_type_max: float | None = None,
+    no_p2: bool = False,
+    range: Bounds | None = None,
+    seed: int = 0,
+    data: str = "random",
+    inputs: Folder | None = None,
+    allow_non_finite: bool = False,
+    allow_subnormal: bool = False,
+    soc: Chip = None,
+    **how: Unpack[WriteOptions],
+) -> Manifest:
+    """Write x, both factors, the tiling struct, and the golden scales and codes.
+
+    `shape` is (K, M, N), with any number K of tokens; an `x.npy` among `inputs` gives it too.
+    `out_dtype` is "int4", the default, which takes `clip_ratio` and `group_list`, or "fp4",
+    which takes `dst_type_max` and `no_p2`. See `jaxcube.flat_quant` and `jaxcube.flat_quant_mx`.
+    A tiling file or a manifest among `inputs` gives the shape and the options that are left out.
+    """
+    allowed = {"allow_non_finite": allow_non_finite, "allow_subnormal": allow_subnormal}
+    supply = Inputs.of(seed, data, inputs, range, **allowed)
+    dtype = parse_dtype(dtype)
+    if dtype.name not in SCALE_RTOL:
+        raise TypeError(f"dtype must be {' or '.join(SCALE_RTOL)}, as on the chip; got {dtype}")
+    saved = saved_options(supply, dtype)
+    k, m, n = _sizes(shape, supply, dtype, saved.token)
+    clip_ratio = saved.clip_ratio if clip_ratio is None else clip_ratio
+    dst_type_max = saved.dst_type_max if dst_type_max is None else dst_type_max
+    out_dtype = supply.earlier("out_dtype", "int4") if out_dtype is None else out_dtype
+    codes = parse_dtype(out_dtype, "out_dtype")
+    ratios = real("clip_ratio", clip_ratio), real("dst_type_max", dst_type_max)
+    op = Op(k, m, n, dtype, codes, *ratios, not flag("no_p2", no_p2) and saved.has_p2)
+    groups, kind = _group_list(supply, op, group_list, group_list_type, saved.group_list_type)
+    bounds = parse_bounds("range", range)
+
+    def build(chunk_size: int) -> Case:
+        most = min(chunk_size // (op.m * op.n * dtype.itemsize), MAX_TOKENS)
+        piece = even_step(op.k, most)
+        chip = choose_chip(
+            soc, functools.partial(op.check, tokens=piece), ("910B2", "950")[op.mx :]
+        )
+        device = Xla(like=chip)
+        live = op.k
+        if groups is not None:
+            listed = groups.source(0, groups.layout.size).reshape(groups.layout.shape)
+            live = min(int(ops.tokens_to_process(listed, kind, op.k, device)), op.k)
+        operands = operand_inputs(supply, op, bounds)
+        scales, values = op.goldens
+
+        def step(files: Files, number: int) -> None:
+            start, stop = number * piece, min((number + 1) * piece, live)
+            x = files[operands[0].path].read(start * op.m * op.n, stop * op.m * op.n)
+            x = padded(x.reshape(-1, op.m, op.n), (piece, op.m, op.n))
+            factors = [files[each.path].read_all() for each in operands[1:]]
+            for path, result in zip((values, scales), op.run(device, x, *factors), strict=True):
+                rows = np.asarray(result)
+                files[path].write(start * rows[0].size, rows[: stop - start])
+
+        plan = host_plan(chip, op, min(op.k if op.k <= MAX_TOKENS else live, MAX_TOKENS))
+        tiling = tiling_file(chip, op, live, 0 if groups is None else groups.layout.shape[0], kind)
+        tiling = dataclasses.replace(tiling, basis=saved.path)
+        remark_on_vendor_faults(chip, op, plan.key)
+        options = op.options | {"range": bounds} | supply.options | soc_option(soc, chip)
+        if groups is not None:
+            options |= {"group_list": tuple(listed.reshape(-1).tolist()), "group_list_type": kind}
+        return Case(
+            "flat-quant",
+            options,
+            [*operands, *([] if groups is None else [groups]), tiling],
+            op.goldens,
+            op.outputs(tokens_per_core(chip, op, live)),
+            steps=ceil_div(live, piece),
+            step=step,
+            launch={
+                "launches": tiling.layout.shape[0],
+                "tiling_key": plan.key,
+                "block_dim": plan.block_dim,
+                "workspace": plan.workspace,
+            },
+            results=results(op, live, bounds),
+        )
+
+    return write(build, folder, **how)
+
+
+def _sizes(
+    shape: Shape | None, supply: Inputs, dtype: np.dtype, token: tuple[int, int]
+) -> tuple[int, ...]:
+    """As given, or else those of the user's x; a raw x needs the `token` of a tiling file."""
+    if shape is None:
+        shape = supply.shape_of("x", file_name(dtype, "input_x"), dtype)
+        if shape and len(shape) == 1:
+            shape = (ceil_div(shape[0], math.prod(token)), *token) if all(token) else None
+    if shape is None:
+        raise ValueError("shape is needed: K,M,N for K tokens of M by N, as in 4,16,16")
+    if len(sizes := parse_shape(shape)) != 3:
+        raise ValueError(f"shape must be K,M,N for K tokens of M by N; got {shape!r}")
+    return sizes
+
+
+def _group_list(
+    supply: Inputs, op: Op, given: Any, kind: int | None, saved_kind: int
+) -> tuple[Input | None, int]:
+    """The list and its type. Rows of two values are of type 2, whatever a tiling file says."""
+    path, int64 = file_name(op.dtype, "input_group_list"), np.dtype("i8")
+    kind = None if kind is None else whole("group_list_type", kind, 0, 2)
+    origin = supply.find("group_list", path)
+    if origin:
+        shape = supply.shape_of("group_list", path, int64) or ()
+        layout = Layout(int64, (math.prod(shape),))
+        flat = supply.users_own("group_list", path, layout).source(0, layout.size)
+    if given is not None:
+        typed = np.array(parse_integers("group_list", given), int64)
+        if origin and not np.array_equal(typed, flat):
+            raise ValueError(f"group_list differs from {origin}: leave out one of the two")
+        flat, shape = typed, _written_shape(given, typed.size)
+    elif not origin:
+        return None, 0
+    if op.mx:
+        raise ValueError("group_list is for int4 output: the chips that have fp4 take no list")
+    whole("the count of tokens, with a group list,", op.k, 1, 2**31 - 1)
+    in_pairs = len(shape) == 2 and shape[1] == 2
+    if kind is None:
+        kind = 2 if in_pairs else supply.earlier("group_list_type", saved_kind) if origin else 0
+    if len(shape) > 1 and (kind != 2 if in_pairs else flat.size not in shape):
+        raise ValueError(
+            f"{origin or 'group_list'} has the shape {list(shape)}, but a group list is [G] for "
+            f"types 0 and 1, or [G, 2] for type 2; its type here is {kind}"
+        )
+    listed = flat.reshape(-1, 2) if kind == 2 and flat.size % 2 == 0 else flat
+    return constant(path, listed, origin=origin), kind
+
+
+def _written_shape(given: Any, size: int) -> tuple[int, ...]:
+    """The shape of nested sequences, or of text such as `[[0, 1], [1, 2]]`."""
+    if not isinstance(given, str):
+        return np.shape(given)
+    rows = re.findall(r"[(\[][^()\[\]]*[)\]]", given)
+    nested = len(re.findall(r"[(\[]", given)) > 1
+    return (len(rows), size // len(rows)) if nested and rows else (size,)

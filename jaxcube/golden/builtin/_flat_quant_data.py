@@ -1,0 +1,86 @@
+"""The values of FlatQuant's tokens and factors, for each kind of data."""
+
+import functools
+from collections.abc import Callable
+
+import ml_dtypes
+import numpy as np
+
+from jaxcube.core.integers import ceil_div
+from jaxcube.golden.builtin._flat_quant_op import Op, file_name
+from jaxcube.golden.files._storage import Layout
+from jaxcube.golden.writing._case import Input, Results
+from jaxcube.golden.writing._inputs import Inputs
+from jaxcube.golden.writing.data._edges import Plant, by_row, zeros
+from jaxcube.golden.writing.data._exact import by_matrix, widen_left, widen_right, widen_tokens
+from jaxcube.golden.writing.data._magnitudes import (
+    Moments,
+    Range,
+    least_typical,
+    require_clear_of_subnormals,
+)
+from jaxcube.golden.writing.data._random import Distribution, choice, uniform
+
+_FP4_BLOCK = 32
+
+
+def operand_inputs(supply: Inputs, op: Op, bounds: Range | None) -> list[Input]:
+    """x, p1 and, if the op has it, p2."""
+    # A random subnormal is lost in the rounding of its sum, but edge data has no sums to hide it.
+    subnormal = supply.data != "edge" or supply.allow_subnormal
+    values = left = uniform(op.dtype, *(bounds or (-1, 1)), subnormal=subnormal)
+    if bounds and not supply.allow_subnormal:
+        _require_normal_values(op, bounds, supply.data)
+    if supply.data == "exact":
+        # In units of 2^-12, the absolute terms of the right product sum to less than 2^24, and
+        # those of the left to about 2^22, many deviations short of it. Both results need rounding.
+        values = choice((np.arange(-63, 64) / 64).astype(op.dtype))
+        left = choice(np.array([-1, 1, 0][: 2 + (op.m >= 16)], op.dtype))
+    partial, (k, m, n) = functools.partial, (op.k, op.m, op.n)
+    operands: list[tuple[str, tuple[int, ...], Distribution, Plant, Callable[..., None]]] = [
+        ("x", (k, m, n), values, _edges(op), partial(widen_tokens, has_p2=op.has_p2)),
+        ("p1", (m, m), left, partial(_shift, m, 2), partial(widen_left, has_p2=op.has_p2)),
+        ("p2", (n, n), values, partial(_shift, n, 1), widen_right),
+    ]
+    inputs = []
+    for number, (name, shape, drawn, edges, widen) in enumerate(operands[: 2 + op.has_p2]):
+        path = file_name(op.dtype, f"input_kronecker_{name}" if number else "input_x")
+        exact = partial(by_matrix, shape=shape[-2:], change=widen)
+        inputs.append(supply.make(number, name, path, Layout(op.dtype, shape), drawn, edges, exact))
+    return inputs
+
+
+def results(op: Op, live: int, bounds: Range | None) -> Results:
+    scales = ceil_div(op.m * op.n, _FP4_BLOCK) if op.mx else 1
+    remedy = "leave out --range, or try --range -1,1" if bounds else "use smaller inputs"
+    return Results(live * scales, remedy)
+
+
+def _require_normal_values(op: Op, bounds: Range, data: str) -> None:
+    x = u = y = Moments.of_uniform(op.dtype, *bounds)
+    if data == "random":
+        u = x.dot(x, op.n) if op.has_p2 else x
+        y = x.dot(u, op.m)
+    # Int4 rounds every value below a fourteenth of its token's largest to zero, flushed or not.
+    least_y = least_typical(np.dtype(ml_dtypes.bfloat16)) if op.mx else 2.0**-10
+    least = least_typical(op.dtype)
+    for what, values, bound in (("x", x, least), ("x @ p2", u, least), ("the results", y, least_y)):
+        require_clear_of_subnormals(what, values.typical, bound, "use a wider --range")
+
+
+def _edges(op: Op) -> Plant:
+    info = ml_dtypes.finfo(op.dtype)
+    # With 7 as the largest, the quarters are ties of int4 and of FP4.
+    ties = np.array([7, 2.5, -0.5, 1.5, -3.5, 0.25, -0.75, 1.25, -1.75, 5, -4.5, 6.5, -7])
+    faint = np.array([2, -3.75, -2, 3.75]) * float(info.smallest_normal)
+    patterns = {0: ties.astype(op.dtype), 3: zeros(op.dtype), 4: faint.astype(op.dtype)}
+    # The least subnormal is the int4 code 0, flushed or not. In FP4 it would decide a zero's sign.
+    least = 0.0 if op.mx else float(info.smallest_subnormal)
+    few = np.array([-0.0, least, 0.0, -least]).astype(op.dtype)
+    return by_row(op.m * op.n, patterns, few, huge=True)
+
+
+def _shift(size: int, gain: int, values: np.ndarray, index: np.ndarray) -> None:
+    """A factor that only moves and negates values, so that ties reach the quantizer as ties."""
+    row, column = np.divmod(index, size)
+    values[:] = (column == (row + 1) % size) * np.where(row % 3 == 1, -gain, gain)

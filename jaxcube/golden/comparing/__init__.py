@@ -1,0 +1,1 @@
+"""Judging a kernel's results against the goldens. Nothing here loads JAX."""

@@ -1,0 +1,1 @@
+"""Why an output fails, and where."""

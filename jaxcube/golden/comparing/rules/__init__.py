@@ -1,0 +1,1 @@
+"""When an output passes."""

@@ -1,0 +1,85 @@
+"""The default rules for float outputs."""
+
+import ml_dtypes
+import numpy as np
+
+from jaxcube.golden.comparing._differences import Differences, Errors
+from jaxcube.golden.comparing.diagnosis._evidence import thinned
+from jaxcube.golden.comparing.rules._bias import Bias
+from jaxcube.golden.comparing.rules._levels import CANCELLATION, Levels
+from jaxcube.golden.comparing.rules._rules import FloatRule, Subject, Tolerance
+from jaxcube.golden.comparing.rules._signs import Signs, Variety, one_sided
+from jaxcube.golden.files._storage import WINDOW
+
+
+class Matmul(FloatRule):
+    """Two units of rounding, room for a sum that nearly cancels, and no bias."""
+
+    name = "matmul"
+
+    def __init__(self, subject: Subject) -> None:
+        super().__init__(subject)
+        layout = subject.actual.layout
+        self.step = layout.matrix[1] if layout.matrix[1] <= WINDOW else 1
+        self.levels = Levels(subject.golden)
+        self.bias = Bias(self.dtype, self.levels)
+        info = ml_dtypes.finfo(self.dtype)
+        self.eps, self.smallest = float(info.eps), float(info.smallest_normal)
+        self.failed = False
+
+    def allowed(self, golden: np.ndarray) -> np.ndarray:
+        """Without their places, the values given stand in for each other's neighbours."""
+        sizes = np.abs(golden[np.isfinite(golden)])
+        level = np.median(sizes) if sizes.size else 0.0
+        return self.rounding(golden) + CANCELLATION * level
+
+    def rounding(self, golden: np.ndarray) -> np.ndarray:
+        """The error that an element's own size excuses."""
+        size = np.abs(golden)
+        return np.maximum(2 * self.eps * np.maximum(size, self.smallest), CANCELLATION * size)
+
+    def mismatches(self, found: Differences) -> np.ndarray:
+        wrong = self.suspects(found)
+        self.failed |= bool(wrong.any())
+        if found.index.size and not self.failed:
+            self.bias.add(found)
+            self.sample = thinned(np.concatenate([self.sample, found.index]))
+        return wrong
+
+    def suspects(self, found: Differences) -> np.ndarray:
+        excess = np.where(np.isinf(found.error), np.inf, found.error - self.rounding(found.golden))
+        wrong = excess > 0
+        if (doubtful := np.flatnonzero(wrong & np.isfinite(excess))).size:
+            room = CANCELLATION * self.levels(found.index[doubtful])
+            wrong[doubtful] = excess[doubtful] > room
+        return wrong
+
+    def objections(self, errors: Errors, mismatches: int) -> list[str]:
+        return super().objections(errors, mismatches) or self.bias.objections()
+
+
+class Scales(Tolerance):
+    """FlatQuant's scales. Each follows a 16-bit peak, which an honest sum seldom moves."""
+
+    def __init__(self, subject: Subject) -> None:
+        super().__init__(subject)
+        self.signs, self.variety = Signs(1), Variety(3)
+        self.ratios = [np.inf, -np.inf]  # the least and the largest
+
+    def mismatches(self, found: Differences) -> np.ndarray:
+        # The last bits depend on the order of the factors, which the vendor's kernels vary.
+        moved = found.select(found.error > 2**-21 * np.abs(found.golden))
+        self.signs.add(moved, moved.error)
+        self.variety.add(moved.golden)
+        ratios = moved.actual / moved.golden
+        self.ratios = [ratios.min(initial=self.ratios[0]), ratios.max(initial=self.ratios[1])]
+        return super().mismatches(found)
+
+    def objections(self, errors: Errors, mismatches: int) -> list[str]:
+        if mismatches or not self.variety:
+            return super().objections(errors, mismatches)
+        (least, most), count = self.ratios, int(self.signs.count[0])
+        if most - least < 2**-21 and 2 * count > errors.count:
+            return [f"{count} of {errors.count} scales are {least:.7g} times the golden's"]
+        leaning = self.signs.leaning(-np.inf)[:, 0]
+        return [*one_sided(self.signs.net[:, 0], count, leaning, "scales that differ")]

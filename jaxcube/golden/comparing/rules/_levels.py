@@ -1,0 +1,131 @@
+"""How large the values are around an element of a golden.
+
+A float sum errs in proportion to its terms, however small its result. With no inputs at hand, the
+neighbours of an element are the only sign of how large those terms were. So the golden is cut into
+fixed tiles, and each is fitted with a size for every row, times one for every column, times a
+correction for every small block. Zeros are left out, since they are usually padding or a mask.
+"""
+
+import functools
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from jaxcube.core.integers import ceil_div
+from jaxcube.golden.files._storage import Elements, quick_divmod, wide
+
+ROUNDOFF = 2.0**-24  # of float32, in which kernels sum
+CANCELLATION = 2.0**-15  # the error of a float32 sum that cancels, beside the values around it
+
+_TILE, _WIDEST = 1 << 18, 1 << 13  # elements, and columns
+_BLOCK = 8  # rows and columns
+_RUN = 16  # rows or columns; a run and the two beside it are a line's neighbours
+_FEW = 8  # values, of which all may be small or zero by chance
+
+
+class Levels:
+    """Call it with flat indices that rise."""
+
+    def __init__(self, golden: Elements) -> None:
+        self.golden = golden
+        rows, columns = golden.layout.matrix
+        self.across = ceil_div(columns, _WIDEST)
+        self.down = ceil_div(rows, _TILE // ceil_div(columns, self.across))
+        self._fit = functools.lru_cache(maxsize=256)(self._fit_tile)
+
+    def __call__(self, index: np.ndarray) -> np.ndarray:
+        rows, columns = self.golden.layout.matrix
+        levels = np.zeros(index.size)  # which the guard keeps
+        done, inside = 0, index.searchsorted(rows * columns)
+        while done < inside:
+            first = int(index[done]) // columns * self.down // rows * self.across
+            band = self._extents(first)[0]
+            part = slice(done, done := int(index.searchsorted(band.stop * columns)))
+            row, column = quick_divmod(index[part] - band.start * columns, columns)
+            if self.across == 1:
+                levels[part] = self._within(first, row, column)
+                continue
+            strips = column * self.across // columns
+            order = np.argsort(strips, kind="stable")
+            for here in np.split(order, np.flatnonzero(np.diff(strips[order])) + 1):
+                tile = first + int(strips[here[0]])
+                left = self._extents(tile)[1].start
+                levels[part][here] = self._within(tile, row[here], column[here] - left)
+        return levels
+
+    def _within(self, tile: int, row: np.ndarray, column: np.ndarray) -> np.ndarray:
+        by_row, by_column, by_block = self._fit(tile)
+        block = row // _BLOCK * by_block.shape[1] + column // _BLOCK
+        return by_row.take(row) * by_column.take(column) * by_block.take(block)
+
+    def _extents(self, tile: int) -> list[range]:
+        """Tiles are of even size, so that none is a sliver."""
+        counts = self.down, self.across
+        axes = zip(divmod(tile, self.across), self.golden.layout.matrix, counts, strict=True)
+        return [range(ceil_div(i * n, of), ceil_div((i + 1) * n, of)) for i, n, of in axes]
+
+    def _fit_tile(self, tile: int) -> tuple[np.ndarray, ...]:
+        (rows, columns), pitch = self._extents(tile), self.golden.layout.matrix[1]
+        if len(columns) == pitch:
+            values = self.golden.elements(rows.start * pitch, rows.stop * pitch)
+        else:
+            starts = (row * pitch + columns.start for row in rows)
+            values = np.stack([self.golden.elements(at, at + len(columns)) for at in starts])
+        sizes = _finite(np.abs(wide(values))).reshape(len(rows), -1)
+        by_column, in_column = _upper_quartile(_finite(sizes.T / sizes.max(axis=1)))
+        by_row, in_row = _upper_quartile(_finite(sizes / by_column))
+        return (
+            _made_safe(by_row, in_row, len(columns)),
+            _made_safe(by_column, in_column, len(rows)),
+            _corrections(_finite(sizes / by_column / by_row[:, None])),
+        )
+
+
+def _finite(sizes: np.ndarray) -> np.ndarray:
+    sizes[~np.isfinite(sizes)] = 0
+    return sizes
+
+
+def _upper_quartile(lines: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """That of each line's nonzero values, and their number."""
+    ordered = np.array(lines, order="C")
+    ordered.sort(axis=1)
+    counts = np.count_nonzero(ordered, axis=1)
+    return ordered[np.arange(len(ordered)), -1 - np.maximum(counts - 1, 0) // 4], counts
+
+
+def _made_safe(own: np.ndarray, counts: np.ndarray, length: int) -> np.ndarray:
+    """A line of few values may be small by chance, so it is raised towards its neighbours' size.
+
+    The chance that `n` sums all cancel to a share `r` of their usual size is about `r ** n`.
+    """
+    nearby = _nearby(own)
+    if own.any():  # the neighbours of a sparse line are the nearest that are not zero
+        nearby[own > 0] = _nearby(own[own > 0])
+    most = own * 1e8 ** (1 / np.maximum(counts, 1))
+    most[counts == 0] = np.inf if length < _FEW else 0
+    if length < _FEW:  # an activation's tail falls faster still, and keeps its inputs' rounding
+        most = np.maximum(most, ROUNDOFF / CANCELLATION * nearby)
+    return np.maximum(own, np.minimum(nearby, most))
+
+
+def _nearby(sizes: np.ndarray) -> np.ndarray:
+    """The second largest around each, so that one outlier counts only if little else is there."""
+    runs = np.pad(sizes, (_RUN, _RUN + -sizes.size % _RUN))
+    near = np.sort(sliding_window_view(runs, 3 * _RUN)[::_RUN])
+    return np.where(near[:, -_FEW] > 0, near[:, -2], near[:, -1]).repeat(_RUN)[: sizes.size]
+
+
+def _corrections(shares: np.ndarray) -> np.ndarray:
+    """For each block, the size of its values as a share of what their rows and columns predict."""
+    down, across = (ceil_div(size, _BLOCK) for size in shares.shape)
+    if min(shares.shape) == 1:  # a vector's prediction is the value itself
+        return np.ones((down, across))
+    shares = np.pad(shares, [(0, -size % _BLOCK) for size in shares.shape])
+    blocks = np.sort(
+        shares.reshape(down, _BLOCK, across, -1).swapaxes(1, 2).reshape(down, across, -1)
+    )
+    own = np.where(blocks[..., -2 * _FEW] > 0, blocks[..., -4], np.maximum(blocks[..., -4], 1))
+    # A region of large values may reach into a block by a corner.
+    around = sliding_window_view(np.pad(own, 1), (3, 3)).max(axis=(2, 3))
+    return np.maximum(own, around / 4)

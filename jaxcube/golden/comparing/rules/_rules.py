@@ -1,0 +1,109 @@
+"""When an output is close enough. Under every rule a NaN or an infinity must be matched."""
+
+import dataclasses
+from typing import ClassVar
+
+import ml_dtypes
+import numpy as np
+
+from jaxcube.golden.comparing._differences import Differences, Errors, differences
+from jaxcube.golden.files._storage import Elements, RawFile, is_float
+
+E8M0 = np.dtype(ml_dtypes.float8_e8m0fnu)
+FP4 = np.dtype(ml_dtypes.float4_e2m1fn)
+
+
+@dataclasses.dataclass(frozen=True)
+class Subject:
+    """An output and its golden, with all that a rule may consult."""
+
+    actual: Elements
+    golden: Elements
+    rtol: float = 0.0
+    atol: float = 0.0
+    hf32: bool = False
+    level: str = "L0"
+    benchmark: Elements | None = None
+    scales: tuple[Elements, Elements] | None = None  # of FP4 codes: the kernel's and the golden
+
+
+class Rule:
+    """Judges one output, window by window. This base is `exact`."""
+
+    name: ClassVar[str] = "exact"
+    step = 1  # windows are a multiple of this many elements
+
+    def __init__(self, subject: Subject) -> None:
+        self.subject = subject
+        self.dtype = subject.actual.layout.dtype
+        self.sample = np.empty(0, np.int64)  # of the elements that differ, if the rule keeps one
+
+    @staticmethod
+    def suits(dtype: np.dtype) -> bool:
+        return True
+
+    def __str__(self) -> str:
+        return self.name
+
+    def allowed(self, golden: np.ndarray) -> np.ndarray | float:
+        """The error that is no cause for doubt in an element."""
+        return 0.0
+
+    def beyond_allowed(self, found: Differences) -> np.ndarray:
+        return np.isinf(found.error) | (found.error > self.allowed(found.golden))
+
+    def differences(self, window: range) -> Differences:
+        sides = self.subject.actual, self.subject.golden
+        # Unpacking takes longer than finding that the bytes agree.
+        read = range(0) if _same_packed_bytes(window, *sides) else window
+        return differences(window, *read_window(read, *sides))
+
+    def mismatches(self, found: Differences) -> np.ndarray:
+        return np.ones(found.index.size, bool)
+
+    def late_mismatches(self) -> np.ndarray:
+        """The flat indices of those that only show once all of the output has been seen."""
+        return np.empty(0, np.int64)
+
+    def objections(self, errors: Errors, mismatches: int) -> list[str]:
+        """Why the output fails, once all of it has been seen; nothing if it passes."""
+        return [f"{mismatches} of {errors.count} elements break the rule"] if mismatches else []
+
+
+def read_window(window: range, *sources: Elements) -> list[np.ndarray]:
+    return [source.elements(window.start, window.stop) for source in sources]
+
+
+def _same_packed_bytes(window: range, actual: Elements, golden: Elements) -> bool:
+    if not (isinstance(actual, RawFile) and isinstance(golden, RawFile)):
+        return False
+    if not actual.layout.packed or actual.layout != golden.layout:
+        return False
+    first, last = (actual.layout.nibble(index) // 2 for index in (window[0], window[-1]))
+    return np.array_equal(actual.read(first, last + 1), golden.read(first, last + 1))
+
+
+class Tolerance(Rule):
+    name = "tolerance"
+
+    @staticmethod
+    def suits(dtype: np.dtype) -> bool:
+        return dtype not in (E8M0, FP4)
+
+    def __str__(self) -> str:
+        return f"{self.name} (rtol {self.subject.rtol:g}, atol {self.subject.atol:g})"
+
+    def allowed(self, golden: np.ndarray) -> np.ndarray:
+        return self.subject.atol + self.subject.rtol * np.abs(golden)
+
+    def mismatches(self, found: Differences) -> np.ndarray:
+        return self.beyond_allowed(found) if found.index.size else np.zeros(0, bool)
+
+
+class FloatRule(Tolerance):
+    @staticmethod
+    def suits(dtype: np.dtype) -> bool:
+        return is_float(dtype) and Tolerance.suits(dtype)
+
+    def __str__(self) -> str:
+        return self.name

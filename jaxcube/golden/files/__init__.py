@@ -1,0 +1,1 @@
+"""What a case is on disk: layouts, checksums and the manifest."""

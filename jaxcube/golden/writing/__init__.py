@@ -1,0 +1,1 @@
+"""Turning a case into a folder of inputs and goldens."""

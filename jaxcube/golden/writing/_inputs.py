@@ -1,0 +1,170 @@
+"""Where a case's inputs come from: Philox and a seed, or the user's own files."""
+
+import dataclasses
+import os
+from collections.abc import Callable
+from pathlib import Path, PurePosixPath
+from typing import Any, Self
+
+import numpy as np
+
+from jaxcube.core.arguments import flag
+from jaxcube.core.integers import ceil_div
+from jaxcube.golden._arguments import one_of, whole
+from jaxcube.golden.files._manifest import size_flaw
+from jaxcube.golden.files._npy import open_npy
+from jaxcube.golden.files._storage import Elements, Layout, RawFile, is_float, wide
+from jaxcube.golden.writing._brought import earlier_case
+from jaxcube.golden.writing._case import Input, Source
+from jaxcube.golden.writing.data._edges import Plant, planted
+from jaxcube.golden.writing.data._random import Distribution, drawn
+from jaxcube.ops import pack_int4
+
+DATA = ("random", "exact", "edge")
+
+
+@dataclasses.dataclass(frozen=True)
+class Inputs:
+    seed: int
+    data: str
+    folder: Path | None
+    allow_subnormal: bool
+    allow_non_finite: bool
+
+    @classmethod
+    def of(
+        cls,
+        seed: int,
+        data: str,
+        folder: str | os.PathLike[str] | None,
+        *ranges: Any,
+        allow_subnormal: bool,
+        allow_non_finite: bool = False,
+    ) -> Self:
+        data = one_of("data", data, DATA)
+        ranged = any(each is not None for each in ranges)
+        if folder is not None and not Path(folder).is_dir():
+            raise ValueError(f"inputs must be a folder, and {folder} is not one")
+        if folder is not None and (data != "random" or ranged):
+            raise ValueError("inputs are used as they are: leave out data and range")
+        if data == "exact" and ranged:
+            raise ValueError("exact data has ranges of its own: leave out range")
+        return cls(
+            whole("seed", seed, 0, 2**64 - 1),
+            data,
+            None if folder is None else Path(folder),
+            flag("allow_subnormal", allow_subnormal),
+            flag("allow_non_finite", allow_non_finite),
+        )
+
+    @property
+    def options(self) -> dict[str, Any]:
+        allowed = {n: True for n in ("allow_subnormal", "allow_non_finite") if getattr(self, n)}
+        if self.folder:
+            return {"inputs": str(self.folder)} | allowed
+        return {"data": self.data, "seed": self.seed} | allowed
+
+    def earlier(self, option: str, default: Any = None) -> Any:
+        """That option of the case that the user's files belong to, if they have a manifest."""
+        case = earlier_case(self.folder) if self.folder else None
+        return case.options.get(option, default) if case else default
+
+    def make(
+        self,
+        number: int,
+        name: str,
+        path: str,
+        layout: Layout,
+        distribution: Distribution,
+        edges: Plant | None = None,
+        exact: Callable[[Source], Source] | None = None,
+    ) -> Input:
+        """The user's file called `name` or `path`, or else values from the stream `number`.
+
+        `edges` and `exact` then change those values, each for its own kind of data.
+        """
+        if self.folder:
+            return self.users_own(name, path, layout)
+        source = drawn(layout, distribution, self.seed, number)
+        if edges and self.data == "edge":
+            source = planted(source, edges)
+        if exact and self.data == "exact":
+            source = exact(source)
+        return Input(path, layout, source)
+
+    def users_own(self, name: str, path: str, layout: Layout) -> Input:
+        origin = self.require(name, path)
+        return Input(path, layout, _users_source(origin, layout), origin)
+
+    def find(self, name: str, path: str) -> Path | None:
+        if not self.folder:
+            return None
+        places = (self.folder / each for each in _file_names(name, path))
+        return next((place for place in places if place.is_file()), None)
+
+    def require(self, name: str, path: str) -> Path:
+        if found := self.find(name, path):
+            return found
+        names = ", ".join(_file_names(name, path))
+        raise ValueError(f"the input {name} is missing from {self.folder}: looked for {names}")
+
+    def shape_of(self, name: str, path: str, dtype: np.dtype) -> tuple[int, ...] | None:
+        """The shape of the user's file, which is flat unless that is an .npy file."""
+        if not self.folder:
+            return None
+        origin = self.require(name, path)
+        if origin.suffix == ".npy":
+            return open_npy(origin, dtype).layout.shape
+        return (origin.stat().st_size // dtype.itemsize,)
+
+
+def _file_names(name: str, path: str) -> list[str]:
+    """In order of preference; the user's own names come before those that a run writes."""
+    place = PurePosixPath(path)
+    as_npy = (str(place.with_suffix(".npy")), f"{place.stem}.npy")
+    return list(dict.fromkeys([f"{name}.npy", f"{name}.bin", *as_npy, path, place.name]))
+
+
+def _users_source(origin: Path, layout: Layout) -> Source:
+    if origin.suffix != ".npy":
+        if flaw := size_flaw(origin, layout):
+            raise ValueError(flaw)
+        return RawFile(origin, layout).read
+    held = open_npy(origin, layout.dtype)
+    own = held.layout
+    if layout.packed and own.dtype.kind in "iu" and own.dtype.itemsize == 1:
+        unpacked = own.shape == layout.shape and own.dtype != np.uint8  # one column reads both ways
+        if own.shape in (layout.stored_shape, (layout.units,)) and not unpacked:
+            return lambda start, stop: held.elements(start, stop).view(np.uint8)
+    flat = len(own.shape) < 2 or len(layout.shape) < 2
+    if own.shape != layout.shape and not (flat and own.size == layout.size):
+        raise ValueError(f"{origin} has the shape {list(own.shape)}, expected {list(layout.shape)}")
+    if layout.packed:
+        return _packing(origin, held, layout)
+    return lambda start, stop: _converted(origin, held.elements(start, stop), layout.dtype)
+
+
+def _packing(origin: Path, held: Elements, layout: Layout) -> Source:
+    width, pitch = layout.shape[-1], layout.stored_shape[-1]
+
+    def source(start: int, stop: int) -> np.ndarray:
+        first, last = start // pitch, ceil_div(stop, pitch)
+        codes = _converted(origin, held.elements(first * width, last * width), layout.dtype)
+        packed = np.asarray(pack_int4(codes.astype(np.int8).reshape(-1, width))).reshape(-1)
+        return packed[start - first * pitch : stop - first * pitch]
+
+    return source
+
+
+def _converted(origin: Path, values: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """`values` as `dtype`, if that changes none of them."""
+    if values.dtype == dtype:
+        return values
+    cast = (wide(values) if is_float(dtype) or is_float(values.dtype) else values).astype(dtype)
+    before, after = wide(values), wide(cast)
+    if (changed := (before != after) & ~(np.isnan(before) & np.isnan(after))).any():
+        raise ValueError(
+            f"{origin} holds the {values.dtype} value {values[changed][0]}, which {dtype} cannot "
+            f"hold: save it as {dtype}"
+        )
+    return cast

@@ -1,0 +1,1 @@
+"""Input values that are the same on any machine."""
