@@ -106,7 +106,7 @@ def test_pinned_choices_hold(base_m, base_n, base_k, order, double):
     [
         (6 * 1024, {}, 4),
         (7 * 1024, {"per_column_scale": True}, 4),
-        (2 * 1024 + 256, {"per_column_scale": True, "b_in_l1": True}, 4),
+        (1024 + 256, {"per_column_scale": True, "b_in_l1": True}, 4),
         (7 * 1024 - 1, {"per_column_scale": True}, 2),
     ],
 )
