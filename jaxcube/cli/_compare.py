@@ -40,6 +40,10 @@ def compare(
     atol: Annotated[
         float | None, Option(help="Absolute tolerance.", rich_help_panel=_RULES)
     ] = None,
+    share: Annotated[
+        float | None,
+        Option(help="The share of elements that may be beyond it.", rich_help_panel=_RULES),
+    ] = None,
     benchmark: Annotated[
         Path | None,
         Option(help="For cann-dual: another result of the same precision.", rich_help_panel=_RULES),
@@ -79,6 +83,7 @@ def compare(
         rule=rule,
         rtol=rtol,
         atol=atol,
+        share=share,
         benchmark=benchmark,
         level=level,
         hf32=hf32,

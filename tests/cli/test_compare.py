@@ -105,7 +105,9 @@ def test_the_plot_names_its_extra(pair, tmp_path, monkeypatch):
 
 
 def test_a_stored_case_needs_its_codes_unless_they_are_waived(tmp_path):
-    shutil.copytree(Path(__file__).parents[1] / "golden/released", tmp_path, dirs_exist_ok=True)
+    shutil.copytree(
+        Path(__file__).parents[1] / "golden/released/flat_quant", tmp_path, dirs_exist_ok=True
+    )
     scales = str(tmp_path / "float16_{}_quant_scale_flat_quant.bin")
     shutil.copyfile(scales.format("golden"), scales.format("output"))
     assert compare(tmp_path, "--ignore-age").exit_code == 1

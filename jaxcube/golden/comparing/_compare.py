@@ -1,7 +1,6 @@
 """`compare`: pairs each output with its golden and a rule."""
 
 import dataclasses
-import math
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,6 +12,7 @@ from jaxcube.core.dtypes import parse_dtype
 from jaxcube.core.files import recover
 from jaxcube.core.host import to_numpy
 from jaxcube.golden._arguments import Block, Shape, one_of, parse_block, parse_shape, whole
+from jaxcube.golden.comparing._fractals import as_matrix
 from jaxcube.golden.comparing._judge import judge, wrong_size
 from jaxcube.golden.comparing._pair import absence, is_path, open_operand, open_pair, same_file
 from jaxcube.golden.comparing._report import Report, Result
@@ -24,7 +24,7 @@ from jaxcube.golden.comparing.rules._nearby import Listing, listing, open_listed
 from jaxcube.golden.comparing.rules._product_rule import Product
 from jaxcube.golden.comparing.rules._rules import Rule, Subject, Tolerance
 from jaxcube.golden.comparing.rules._sums import Sums
-from jaxcube.golden.files._manifest import MANIFEST, Manifest, Output, flaws
+from jaxcube.golden.files._manifest import MANIFEST, Manifest, Output, flaws, tolerances
 from jaxcube.golden.files._storage import Elements, RawFile
 
 RULES: dict[str, type[Rule]] = {
@@ -44,6 +44,7 @@ def compare(
     rule: str | None = None,
     rtol: float | None = None,
     atol: float | None = None,
+    share: float | None = None,
     benchmark: Any = None,
     level: str = "L0",
     hf32: bool = False,
@@ -66,6 +67,8 @@ def compare(
             The default is the manifest's; without one, codes for FP8, matmul for wider floats and
             otherwise exact. In a folder, an output that the rule does not suit keeps its own.
         rtol: with `atol`, selects the rule tolerance. One that is left out is 0.
+        share: of the elements that may be beyond that tolerance, such as 0.001. Given alone, it
+            goes with the manifest's rtol and atol.
         benchmark: for cann-dual, another result of the output's precision.
         level: for cann-dual, L0, L1 or L2.
         hf32: judge float32 by the CANN limits for HF32.
@@ -82,10 +85,10 @@ def compare(
         for name, source in {"output": output, "golden": golden, "benchmark": benchmark}.items()
     )
     waived = [allow_missing] if isinstance(allow_missing, str) else list(allow_missing)
+    limits = tolerances(rtol=rtol, atol=atol, share=share)
     request = _Request(
-        rule=_chosen_rule(rule, rtol, atol, benchmark),
-        rtol=rtol or 0.0,
-        atol=atol or 0.0,
+        rule=_chosen_rule(rule, limits, benchmark),
+        limits={"rtol": 0.0, "atol": 0.0} | limits if limits.keys() - {"share"} else limits,
         benchmark=benchmark,
         level=one_of("level", level, list(LEVELS)),
         hf32=hf32,
@@ -108,8 +111,7 @@ def compare(
 @dataclasses.dataclass(frozen=True)
 class _Request:
     rule: type[Rule] | None
-    rtol: float
-    atol: float
+    limits: dict[str, float]
     benchmark: Any
     level: str
     hf32: bool
@@ -126,7 +128,7 @@ class _Request:
         """The rule that was asked for where it suits, and else `default`."""
         layout, rule = subject.actual.layout, default
         if self.rule and self.rule.suits(layout.dtype):
-            options: dict[str, Any] = {"rtol": self.rtol, "atol": self.atol, "level": self.level}
+            options: dict[str, Any] = {"share": 0.0, **self.limits, "level": self.level}
             options["hf32"] = self.hf32 or subject.hf32
             if self.benchmark is not None:
                 options["benchmark"] = open_operand(
@@ -140,17 +142,13 @@ class _Request:
         return rule(subject)
 
 
-def _chosen_rule(name: str | None, rtol: Any, atol: Any, benchmark: Any) -> type[Rule] | None:
-    given = {key: value for key, value in {"rtol": rtol, "atol": atol}.items() if value is not None}
-    for key, value in given.items():
-        if not 0 <= value < math.inf:
-            raise ValueError(f"{key} must be a finite number, 0 or more; got {value}")
+def _chosen_rule(name: str | None, given: dict[str, float], benchmark: Any) -> type[Rule] | None:
     rule: type[Rule] | None = Tolerance if given else None
     if name is not None:
         rule = RULES[one_of("rule", name, list(RULES))]
     if bool(given) != (rule is Tolerance):
         seen = f"they came with the rule {name}" if given else "give at least one"
-        raise ValueError(f"the rule tolerance, and no other, takes rtol or atol: {seen}")
+        raise ValueError(f"the rule tolerance, and no other, takes rtol or atol or share: {seen}")
     if benchmark is not None and rule is not CannDual:
         raise ValueError("a benchmark is for the rule cann-dual alone")
     return rule
@@ -159,7 +157,7 @@ def _chosen_rule(name: str | None, rtol: Any, atol: Any, benchmark: Any) -> type
 def _compare_folder(folder: Path, request: _Request, ignore_age: bool, waived: list[str]) -> Report:
     recover(folder)
     manifest = Manifest.read(folder)
-    request.check_suits([manifest.file(output.golden).layout.dtype for output in manifest.outputs])
+    request.check_suits([manifest.file(output.golden).numeric.dtype for output in manifest.outputs])
     names = [output.name for output in manifest.outputs]
     waived = [one_of("allow_missing", name, names) for name in waived]
     written = None if ignore_age else (folder / MANIFEST).stat().st_mtime_ns
@@ -170,7 +168,7 @@ def _compare_folder(folder: Path, request: _Request, ignore_age: bool, waived: l
         if absent and output.name in waived:
             return Result(output.name, "not checked", (f"{actual.path} was not saved",))
         result = _judge_listed(output.name, folder, manifest, output, actual, golden, request)
-        if absent and output.optional:
+        if absent and len(names) > 1:
             hint = f"if the kernel does not save it, pass --allow-missing {output.name}"
             return dataclasses.replace(result, reasons=(*result.reasons, hint))
         if doubt := _doubt(actual.path, golden.path, written):
@@ -183,7 +181,7 @@ def _compare_folder(folder: Path, request: _Request, ignore_age: bool, waived: l
 
 
 def _files(folder: Path, manifest: Manifest, output: Output) -> tuple[RawFile, RawFile]:
-    layout = manifest.file(output.golden).layout
+    layout = manifest.file(output.golden).numeric
     return RawFile(folder / output.path, layout), RawFile(folder / output.golden, layout)
 
 
@@ -197,15 +195,24 @@ def _judge_listed(
     request: _Request,
 ) -> Result:
     """Judge `actual` as that output of the manifest."""
+    if not golden.layout.size:
+        flaw = wrong_size(actual) if isinstance(actual, RawFile) else None
+        return Result(name, "failed", (flaw,)) if flaw else Result(name, "passed", ("it is empty",))
     scales = None
     # The scales in the folder belong to the codes in the folder, and to no others.
     if isinstance(actual, RawFile) and same_file(actual.path, folder / output.path):
         named = (each for each in manifest.outputs if each.name == output.scales)
         scales = next((_files(folder, manifest, each) for each in named), None)
+    stored = manifest.file(output.golden).format
+    sides: tuple[Elements, ...] = actual, golden
+    if not any(map(wrong_size, sides)):
+        sides = tuple(as_matrix(side, stored) for side in sides)
     subject = Subject(
-        actual,
-        golden,
+        sides[0],
+        sides[1],
         rtol=output.rtol,
+        atol=output.atol,
+        share=output.share if output.rule == Tolerance.name else 0.0,
         hf32=bool(manifest.options.get("hf32")),
         scales=None if not scales or any(map(wrong_size, scales)) else scales,
     )
@@ -224,7 +231,7 @@ def _judge_listed(
     if result.status == "passed" and result.differing and output.rule != Rule.name:
         return dataclasses.replace(result, reasons=(_TRY_EXACT,))
     if result.mismatches and result.status == "failed" and not result.faults:
-        return dataclasses.replace(result, faults=misread_input(folder, manifest, actual))
+        return dataclasses.replace(result, faults=misread_input(folder, manifest, sides[0]))
     return result
 
 
@@ -259,6 +266,8 @@ def _compare_pair(
         reason = f"the output is {actual.layout}, and the golden is {expected.layout}"
         return Report((Result(name, "failed", (reason,)),))
 
+    if not actual.layout.size:
+        return Report((Result(name, "failed", ("there is nothing to compare",)),))
     request.check_suits([actual.layout.dtype])
     exact = not Matmul.suits(actual.layout.dtype) or (found and found.output.rule == Rule.name)
     rule = request.bind(Rule if exact else Matmul, Subject(actual, expected))

@@ -54,8 +54,6 @@ def judge(name: str, rule: Rule, tile: Block, core: Block, show: int) -> Result:
 
 
 def wrong_size(source: Elements | None) -> str | None:
-    if source and not source.layout.size:
-        return "there is nothing to compare"
     if isinstance(source, RawFile):
         return size_flaw(source.path, source.layout, source.offset)
     return None

@@ -60,7 +60,7 @@ def open_operand(
     if is_path(source):
         held: Elements = open_npy(Path(source), likely if dtype is None else dtype)
     else:
-        held = InMemory(np.atleast_1d(source))
+        held = InMemory(np.atleast_1d(source.view(np.uint8) if source.dtype == bool else source))
     own = parse_dtype(held.layout.dtype, f"the dtype of {name}")
     if dtype is None and likely is not None and _are_bits(own, likely):
         dtype = own if issubclass(likely.type, np.floating) else likely

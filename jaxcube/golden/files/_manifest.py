@@ -6,10 +6,13 @@ import json
 import sys
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 from typing import Any, Self
 
-from jaxcube.core.dtypes import parse_dtype
+import numpy as np
+
+from jaxcube.core.dtypes import UINT8, parse_dtype
+from jaxcube.core.files import inside
 from jaxcube.golden._arguments import one_of, parse_block, parse_shape, whole
 from jaxcube.golden.files._checksums import checksums
 from jaxcube.golden.files._storage import Layout
@@ -17,6 +20,8 @@ from jaxcube.golden.files._storage import Layout
 MANIFEST = "manifest.json"
 FORMAT = "jaxcube-golden"
 VERSION = 1
+FORMATS = ("ND", "NZ", "ZZ", "ZN", "NN")
+_SELDOM = {"format": "ND", "atol": 0.0, "share": 0.0}  # keys that are left out at these values
 _MOST_BYTES = 1 << 20
 
 
@@ -26,6 +31,7 @@ class File:
 
     `role` is "input" or "golden". `non_finite` counts the NaNs and infinities of a golden.
     `users_own` marks an input that was in place already, which no later run may replace.
+    In a cube `format`, the last four axes of `layout` are those of the fractals, as stored.
     """
 
     path: str
@@ -34,6 +40,13 @@ class File:
     sha256: str = ""
     non_finite: int = 0
     users_own: bool = False
+    format: str = "ND"
+
+    @property
+    def numeric(self) -> Layout:
+        """`layout` as numbers with an axis: a bool is a byte, and a scalar a vector of one."""
+        dtype = UINT8 if self.layout.dtype == bool else self.layout.dtype
+        return Layout(dtype, self.layout.shape or (1,), self.layout.guard)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,6 +56,7 @@ class Output:
     `tile` and `core` are the rows and columns of a base block and of one core's share, where
     known. `scales` names the output that holds the block scales of FP4 codes. `optional` marks one
     that upstream's harness does not save; its absence still fails unless the user allows it.
+    Under the rule tolerance, at most `share` of the elements may be beyond `rtol` and `atol`.
     """
 
     name: str
@@ -54,6 +68,8 @@ class Output:
     tile: tuple[int, ...] | None = None
     core: tuple[int, ...] | None = None
     scales: str | None = None
+    atol: float = 0.0
+    share: float = 0.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,7 +88,7 @@ class Manifest:
 
     def to_json(self) -> str:
         files = [_file_to_json(file) for file in self.files]
-        outputs = [vars(output) for output in self.outputs]
+        outputs = [_record(output) for output in self.outputs]
         record = {"format": FORMAT, "format_version": VERSION, **vars(self)}
         return json.dumps(record | {"files": files, "outputs": outputs}, indent=2) + "\n"
 
@@ -124,51 +140,65 @@ def flaws(folder: Path, files: Sequence[File]) -> Iterator[Iterator[str | None]]
         )
 
     with checksums() as start:
-        checks = [size_flaw(folder / f.path, f.layout) or start(folder / f.path) for f in files]
+        checks = [size_flaw(folder / f.path, f.numeric) or start(folder / f.path) for f in files]
         yield map(flaw, files, checks, strict=True)
 
 
 def size_flaw(path: Path, layout: Layout, header: int = 0) -> str | None:
     """What is wrong with the size of a file, with both sizes, if anything is."""
     found, expected = path.stat().st_size if path.is_file() else 0, header + layout.nbytes
-    if found == expected > 0:
+    if found == expected and path.is_file():
         return None
     state = "too long" if found > expected else "too short" if found else "empty"
     state = state if path.is_file() else "missing"
     return f"{path} is {state}: {found} bytes, expected {expected} for {layout}"
 
 
-def inside(path: str) -> str:
-    """`path`, if it stays within its folder: a later run replaces the files that are listed."""
-    place = PureWindowsPath(path)  # which knows both kinds of slash
-    if place.anchor or ".." in place.parts or not place.parts:
-        raise ValueError(f"the path {path!r} leaves the folder")
-    return path
+def tolerances(**given: float | None) -> dict[str, float]:
+    """Those of `rtol`, `atol` and `share` that are given, once checked."""
+    numbers = {key: value for key, value in given.items() if value is not None}
+    for key, value in numbers.items():
+        if not 0 <= value <= sys.float_info.max:
+            raise ValueError(f"{key} must be a finite number, 0 or more; got {value}")
+    if numbers.get("share", 0) >= 1:
+        raise ValueError(f"share must be below 1, as 0.01 is for 1%; got {numbers['share']}")
+    return numbers
+
+
+def _record(item: File | Output) -> dict[str, Any]:
+    return {key: value for key, value in vars(item).items() if (key, value) not in _SELDOM.items()}
 
 
 def _file_to_json(file: File) -> dict[str, Any]:
-    record = dict(vars(file))
+    record = _record(file)
     layout = record.pop("layout")
-    sizes = {"shape": layout.shape, "guard": layout.guard, "bytes": layout.nbytes}
+    sizes = {"shape": layout.shape, "guard": layout.guard, "bytes": file.numeric.nbytes}
     return record | {"dtype": layout.dtype.name} | sizes
 
 
 def _file_from_json(record: Any) -> File:
     dtype, shape, guard = _fields(record, dtype=str, shape=list, guard=int).values()
-    layout = Layout(parse_dtype(dtype), parse_shape(shape), whole("guard", guard, 0))
-    if layout.packed and layout.guard:
+    layout = Layout(
+        np.dtype(bool) if dtype == "bool" else parse_dtype(dtype),
+        parse_shape(shape, low=0) if shape else (),
+        whole("guard", guard, 0),
+    )
+    if layout.guard and (dtype == "bool" or layout.packed):
         raise ValueError(f"a file of {dtype} has no guard, got {guard}")
     own = _fields(record, path=str, role=str, sha256=str, non_finite=int, users_own=bool)
     inside(own["path"])
     own["role"] = one_of("role", own["role"], ("input", "golden"))
+    own["format"] = one_of("format", (_SELDOM | record)["format"], FORMATS)
+    if own["format"] != "ND" and (len(shape) < 4 or guard):
+        raise ValueError(f"a file in {own['format']} has four axes of fractals, got {layout}")
     return File(layout=layout, **own)
 
 
 def _output_from_json(record: Any) -> Output:
     own = _fields(record, name=str, path=str, golden=str, rule=str, optional=bool)
-    own |= _fields(record, rtol=float | int, scales=str | None)
-    if not 0 <= own["rtol"] <= sys.float_info.max:
-        raise ValueError(f"rtol must be a finite number, 0 or more; got {own['rtol']}")
+    own |= _fields(record, scales=str | None)
+    numbers = dict.fromkeys(("rtol", "atol", "share"), float | int)
+    own |= tolerances(**_fields(_SELDOM | record, **numbers))
     inside(own["path"])
     for key, sizes in _fields(record, tile=list | None, core=list | None).items():
         own[key] = parse_block(key, sizes)

@@ -23,7 +23,7 @@ Estimates = dict[str, np.ndarray]  # by reading; each is right but for a constan
 
 @np.errstate(all="ignore")
 def misread_input(folder: Path, manifest: Manifest, actual: Elements) -> tuple[Fault, ...]:
-    inputs = [RawFile(folder / f.path, f.layout) for f in manifest.files if f.role == "input"]
+    inputs = [RawFile(folder / f.path, f.numeric) for f in manifest.files if f.role == "input"]
     if not isinstance(actual, RawFile) or any(size_flaw(file.path, file.layout) for file in inputs):
         return ()
     try:

@@ -34,7 +34,7 @@ def listing(source: Any) -> Listing | None:
             continue
         for file in manifest.files:
             listed = file.role == "golden" and same_file(folder / file.path, path)
-            if listed and not size_flaw(path, file.layout):
+            if listed and not size_flaw(path, file.numeric):
                 # W4A8 has a second golden, of its one output before the last rounding.
                 own = (output for output in manifest.outputs if output.golden == file.path)
                 return Listing(folder, manifest, file, next(own, manifest.outputs[0]))
@@ -54,7 +54,7 @@ def open_listed(
     """
     # Against a golden from before the last rounding, the output's own is the one that it can equal.
     for file in (found.file, found.manifest.file(found.output.golden)):
-        layout, golden = file.layout, RawFile(found.folder / file.path, file.layout)
+        layout, golden = file.numeric, RawFile(found.folder / file.path, file.numeric)
         if not default_rule and {dtype, golden_dtype} - {None, layout.dtype}:
             continue
         if is_raw(output):

@@ -1,4 +1,4 @@
-"""When an output is close enough. Under every rule a NaN or an infinity must be matched."""
+"""When an output is close enough. A NaN or an infinity is close only to its like."""
 
 import dataclasses
 from typing import ClassVar
@@ -21,6 +21,7 @@ class Subject:
     golden: Elements
     rtol: float = 0.0
     atol: float = 0.0
+    share: float = 0.0
     hf32: bool = False
     level: str = "L0"
     benchmark: Elements | None = None
@@ -84,20 +85,33 @@ def _same_packed_bytes(window: range, actual: Elements, golden: Elements) -> boo
 
 
 class Tolerance(Rule):
+    """As `np.isclose`, for all elements but a stated share."""
+
     name = "tolerance"
+    overrun = False
 
     @staticmethod
     def suits(dtype: np.dtype) -> bool:
         return dtype not in (E8M0, FP4)
 
     def __str__(self) -> str:
-        return f"{self.name} (rtol {self.subject.rtol:g}, atol {self.subject.atol:g})"
+        share = f", share {self.subject.share:g}" if self.subject.share else ""
+        return f"{self.name} (rtol {self.subject.rtol:g}, atol {self.subject.atol:g}{share})"
 
     def allowed(self, golden: np.ndarray) -> np.ndarray:
         return self.subject.atol + self.subject.rtol * np.abs(golden)
 
     def mismatches(self, found: Differences) -> np.ndarray:
-        return self.beyond_allowed(found) if found.index.size else np.zeros(0, bool)
+        wrong, layout = self.beyond_allowed(found), self.subject.golden.layout
+        if layout.guard:
+            self.overrun |= bool((found.index[wrong] >= layout.size - layout.guard).any())
+        return wrong
+
+    def objections(self, errors: Errors, mismatches: int) -> list[str]:
+        reasons, share = super().objections(errors, mismatches), self.subject.share
+        if not share or self.overrun:
+            return reasons
+        return [f"{reasons[0]}; {100 * share:g}% may"] if mismatches / errors.count > share else []
 
 
 class FloatRule(Tolerance):
