@@ -11,6 +11,9 @@ from jaxcube.devices._xla import Xla
 from jaxcube.kernels.flat_quant import Arithmetic
 from jaxcube.kernels.matmul import Columns, Matmul
 from jaxcube.kernels.philox import Stream
+from jaxcube.kernels.quantizers.products import QuantMatmul
+from jaxcube.kernels.quantizers.rows import Method, Rows
+from jaxcube.kernels.quantizers.scales import Formula
 from jaxcube.tiling import PlatformInfo
 
 __all__ = [
@@ -21,9 +24,13 @@ __all__ = [
     "Columns",
     "Device",
     "FlatQuantPlan",
+    "Formula",
     "Hopper",
     "Matmul",
+    "Method",
     "PlatformInfo",
+    "QuantMatmul",
+    "Rows",
     "Stream",
     "UnsupportedError",
     "Xla",

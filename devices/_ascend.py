@@ -13,31 +13,39 @@ from jax import Array
 from jaxcube import tiling
 from jaxcube.core.arguments import flag
 from jaxcube.core.dtypes import INT8, INT32, SECTOR, c0, parse_dtype
+from jaxcube.core.quantizer import Quantizer
 from jaxcube.devices import _limits
 from jaxcube.devices._base import Device
 from jaxcube.devices._flat_quant_host import FlatQuantPlan, Host
 from jaxcube.kernels import philox
-from jaxcube.kernels.ascend import cube, tokens, vector
+from jaxcube.kernels.ascend import cube, quantize, tokens, vector
 from jaxcube.kernels.ascend.buffers import Buffers, budget, capacities
 from jaxcube.kernels.flat_quant import Arithmetic
 from jaxcube.kernels.matmul import Columns, Matmul
 from jaxcube.kernels.philox import Stream
+from jaxcube.kernels.quantizers.products import QuantMatmul
+from jaxcube.kernels.quantizers.rows import Method, Rows
+from jaxcube.kernels.quantizers.scales import Formula
 from jaxcube.tiling import PlatformInfo
+
+# Above this width, DynamicQuant on the 910B family takes its kernel for long rows. The second
+# figure holds for widths that are no multiple of 8. Both are for a UB of 192 KiB.
+_LONG_ROW = 16320, 15040
 
 
 @dataclasses.dataclass(frozen=True, init=False)
 class Ascend(Device):
     """A model of one chip: what it would accept and return, computed in its own tiles.
 
-    `platform` is a `PlatformInfo` or the name of a chip. Every tile that a loop holds is charged to
-    the chip's buffers while tracing, and too much raises `BufferOverflowError`.
+    `platform` is a `PlatformInfo`, a chip's name or its `.ini` file. While tracing, every tile that
+    a loop holds is charged to the chip's buffers, and too much raises
+    `BufferOverflowError`.
     """
 
     platform: PlatformInfo
 
     def __init__(self, platform: PlatformInfo | str = "910B2") -> None:
-        chip = platform if isinstance(platform, PlatformInfo) else PlatformInfo.named(platform)
-        object.__setattr__(self, "platform", chip)
+        object.__setattr__(self, "platform", PlatformInfo.of(platform))
 
     def plan_flat_quant(
         self,
@@ -108,6 +116,25 @@ class Ascend(Device):
             cuts_scale=columns.row_scale is None,
         )
 
+    def accept_quantize(self, x: Array, quantizer: Quantizer) -> Formula:
+        _limits.check_quantize(self.platform, x, quantizer)
+        if self.platform.family == "950":
+            return Formula()
+        if not quantizer.symmetric:
+            return Formula("quotient", divides=False, least_scale=1e-12)
+        width = quantizer.block or x.shape[-1]
+        is_long = width > _LONG_ROW[width % 8 != 0]
+        return Formula("inverse" if is_long else "product", divides=False)
+
+    def accept_quant_matmul(self, call: QuantMatmul) -> QuantMatmul:
+        _limits.check_quant_matmul(self.platform, call)
+        return dataclasses.replace(
+            call,
+            rounds_once=self.platform.family == "910B" and call.x.name == "bfloat16",
+            halves_x=(call.x.name, call.w.name) == ("int8", "int4"),
+            offset_dtype=np.dtype(np.float16),
+        )
+
     def accept_philox(self, stream: Stream) -> None:
         _limits.check_philox(self.platform, stream)
 
@@ -125,6 +152,9 @@ class Ascend(Device):
     ) -> tuple[Array, Array]:
         with budget(self.platform) as buffers:
             return self._flat_quant_mx(buffers, x, p1, p2, dst_type_max)
+
+    def quantize(self, x: Array, clip_ratio: Array, how: Method) -> Rows:
+        return quantize.quantize(x, clip_ratio, how, self.platform)
 
     def matmul(self, a: Array, b: Array, columns: Columns, call: Matmul) -> Array:
         call = call if call.tiling else self.accept_matmul(call, columns)  # another's call has none

@@ -1,19 +1,27 @@
 """What a device is."""
 
 import difflib
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import jax
 from jax import Array, lax
 
+from jaxcube.core.packing import merge_last
+from jaxcube.core.quantizer import Quantizer
 from jaxcube.kernels import clamp, matmul, philox, tokens
 from jaxcube.kernels.cpu import rows, thin
 from jaxcube.kernels.flat_quant import Arithmetic
 from jaxcube.kernels.matmul import Columns, Matmul
 from jaxcube.kernels.philox import Stream
-from jaxcube.kernels.tokens import batchable
+from jaxcube.kernels.quantizers import blocks, products
+from jaxcube.kernels.quantizers.products import QuantMatmul
+from jaxcube.kernels.quantizers.rows import Method, Rows
+from jaxcube.kernels.quantizers.scales import Formula
+from jaxcube.kernels.schedule import auto_shards, batchable, with_gradient_of
 
 # Elements in a block. On a CPU its float32 intermediates stay in the last cache and still keep
 # every core busy. On a GPU each block is a chain of launches, so blocks only bound memory.
@@ -59,6 +67,13 @@ class Device:
         """`call`, with the device's own choices filled in."""
         return call
 
+    def accept_quantize(self, x: Array, quantizer: Quantizer) -> Formula:
+        return Formula()
+
+    def accept_quant_matmul(self, call: QuantMatmul) -> QuantMatmul:
+        """`call`, with the device's own choices filled in. Its products are accepted in turn."""
+        return call
+
     def accept_philox(self, stream: Stream) -> None:
         pass
 
@@ -82,11 +97,49 @@ class Device:
         return batchable(partial(_in_blocks, tokens.flat_quant_mx, dst_type_max))(x, p1, p2)
 
     def fake_flat_quant(
-        self, x: Array, p1: Array, p2: Array, clip_ratio: Array, bits: int | None
+        self, x: Array, p1: Array, p2: Array, clip_ratio: Array, bits: int | Quantizer | None
     ) -> Array:
-        arithmetic = self.accept_flat_quant(x, p1, p2, bits or 4)
-        how = None if bits is None else arithmetic
+        how: Any = None
+        if isinstance(bits, Quantizer):
+            how = Method(bits, self.accept_quantize(merge_last(x), bits))
+        elif bits:
+            how = self.accept_flat_quant(x, p1, p2, bits)
         return _in_blocks(tokens.fake_flat_quant, how, x, p1, p2, clip_ratio)
+
+    def quantize(self, x: Array, clip_ratio: Array, how: Method) -> Rows:
+        """The bytes, scales and offsets of `[rows, K]`."""
+        return batchable(partial(_in_blocks, blocks.quantize, how), 0)(x, clip_ratio)
+
+    def fake_quantize(
+        self, x: Array, clip_ratio: Array, key: Array | None, index: Array | None, how: Method
+    ) -> Array:
+        """With the two words of a `key`, each row draws the noise that its `index` chooses."""
+
+        def run(x: Array, key: Array | None, clip_ratio: Array, index: Array | None) -> Array:
+            return _in_blocks(blocks.fake_quantize, how, x, clip_ratio, key, index)
+
+        return with_gradient_of(run, batchable(run, 1))(x, key, clip_ratio, index)
+
+    def scaled_matmul(
+        self, x: Rows | Array, w: Rows, bias: Array | None, call: QuantMatmul
+    ) -> Array:
+        """`quant_matmul` of any pair that is more than one integer product."""
+
+        def sums(a: Array, b: Array, cube: Matmul) -> Array:
+            return self.matmul(a, b, Columns(), self.accept_matmul(cube, Columns()))
+
+        def run(block: int | None, x: Any, w: Rows, bias: Array | None) -> Array:
+            on = products.Units(sums, self.elementwise, self.write_out)
+            return products.product(x, w, bias, call, on, block)
+
+        def in_blocks(*operands: Any) -> Array:
+            size = max(call.m, call.n) * call.k
+            return _by_platform(size, 1, lambda block: run(block, *operands))
+
+        # XLA would gather an operand that it has split, in order to slice it.
+        if 0 in (call.m, call.n, call.k) or max(map(auto_shards, jax.tree.leaves((x, w)))) > 1:
+            return run(None, x, w, bias)
+        return with_gradient_of(partial(run, None), in_blocks)(x, w, bias)
 
     def matmul(self, a: Array, b: Array, columns: Columns, call: Matmul) -> Array:
         """The product `[m, n]` of two matrices, stored as `call` describes."""
@@ -125,7 +178,7 @@ def _clamp_operands(x: Array, low: Array | None, high: Array | None) -> dict[str
 
 
 def _in_blocks(kernel: Callable[..., Any], variant: Any, x: Array, *more: Any) -> Any:
-    return _by_platform(len(x), x.shape[1] * x.shape[2], partial(kernel, x, *more, variant))
+    return _by_platform(len(x), math.prod(x.shape[1:]), partial(kernel, x, *more, variant))
 
 
 def _by_platform(count: int, row_size: int, run: Callable[[int], Any]) -> Any:

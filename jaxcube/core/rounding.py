@@ -91,7 +91,19 @@ def divide(a: ArrayLike, b: ArrayLike) -> Array:
         return lax.reduce_precision(wide, 8, FLOAT32_MANTISSA).astype(jnp.float32)
 
 
-def multiply(a: Array, b: Array) -> Array:
+def multiply(a: Array, b: ArrayLike) -> Array:
     """The float32 product, rounded on its own: the select hides it from a sum that follows."""
     product = a * b
     return jnp.where(jnp.isnan(product), jnp.abs(product), product)
+
+
+def times_power_of_two(x: Array, power: Array) -> Array:
+    """`x * 2**power` in float32, for a subnormal `x` too. The power -127 gives a signed zero."""
+    wide, factor = x.astype(jnp.float32), from_bits(power + 127 << FLOAT32_MANTISSA)
+    if x.dtype == jnp.float16:  # whose subnormals are normal in float32
+        return wide * factor
+    size = magnitude_bits(wide)
+    steps = from_bits(to_bits(size.astype(jnp.float32)) | to_bits(wide) & -(2**31))
+    step = from_bits(jnp.maximum(power + 127 - 149, 0) << FLOAT32_MANTISSA)
+    is_subnormal = size < 1 << FLOAT32_MANTISSA
+    return jnp.where(is_subnormal, steps, wide) * jnp.where(is_subnormal, step, factor)

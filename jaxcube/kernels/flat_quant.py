@@ -10,23 +10,26 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jaxcube.core.fusion import folded_max, unfused
-from jaxcube.core.packing import pack
+from jaxcube.core.packing import merge_last, pack
+from jaxcube.core.quantizer import Quantizer, as_quantizer
 from jaxcube.core.rounding import (
     FLOAT16_MANTISSA,
-    divide,
     from_bits,
+    keep_mantissa,
     magnitude_bits,
     nan_unless,
     round_mantissa,
     round_to,
-    to_bits,
 )
 from jaxcube.kernels.product import product
+from jaxcube.kernels.quantizers import codes, rows, scales
+from jaxcube.kernels.quantizers.rows import Method
+from jaxcube.kernels.quantizers.scales import Formula
 
 Product = Callable[[Array, Array, DTypeLike], Array]
 
-# Adding this leaves a small float, rounded to the nearest even integer, in the low bits.
-_ROUNDER = 1.5 * 2**23
+_BFLOAT16_MANTISSA = 7
+_LEAST_NORMAL = 2.0**-126
 
 
 @dataclass(frozen=True)
@@ -39,9 +42,17 @@ class Arithmetic:
     bits: int = 4
 
     @property
-    def top(self) -> int:
+    def quantizer(self) -> Quantizer:
+        return as_quantizer(f"int{self.bits}")
+
+    @property
+    def top(self) -> float:
         """The largest code."""
-        return 2 ** (self.bits - 1) - 1
+        return self.quantizer.element.top
+
+    @property
+    def formula(self) -> Formula:
+        return Formula() if self.divides_by_scale else Formula("quotient", divides=False)
 
     def round_y(self, y: Array) -> Array:
         return round_to(y, jnp.float16) if self.float16_range else self.round_z(y)
@@ -79,29 +90,22 @@ def token_scaling(largest: Array, clip_ratio: Array, how: Arithmetic) -> tuple[A
     """A token's scale, and the factor that `codes` applies: 0 where every code is 0."""
     largest = jnp.where(jnp.isnan(largest), largest, how.round_y(largest))
     clip_ratio = nan_unless(clip_ratio > 0, clip_ratio)
-    if how.divides_by_scale:
-        scale = factor = largest * divide(clip_ratio, how.top)
-    else:
-        scale = divide(largest * clip_ratio, how.top)
-        factor = _quotient(divide(how.top, clip_ratio), largest)
+    scale, _, factor = scales.linear(largest, None, clip_ratio, how.quantizer.element, how.formula)
+    # A CPU would not keep a subnormal scale through any later step, so no device does.
+    scale = jnp.where(scale < _LEAST_NORMAL, 0, scale)
     return scale, jnp.where(jnp.isfinite(factor), factor, 0)
 
 
-def _quotient(a: Array, b: Array) -> Array:
-    """0 where `b` is, so that a zero token makes no infinity on the way."""
-    return jnp.where(b == 0, 0, divide(a, jnp.where(b == 0, 1, b)))
-
-
 def normalised(y: Array, factor: Array, how: Arithmetic) -> Array:
-    """`y` in units of the scale."""
-    y = how.round_y(y)
-    return how.round_z(_quotient(y, factor) if how.divides_by_scale else y * factor)
+    """`y` in units of the scale. It means nothing where `factor` is 0."""
+    factor = jnp.where(factor == 0, 1, factor) if how.divides_by_scale else factor
+    return how.round_z(scales.apply(how.round_y(y), factor, how.formula))
 
 
 def packed_codes(y: Array, factor: Array, how: Arithmetic) -> Array:
     """The int4 codes of `y`, flattened and packed."""
-    codes = to_bits(jnp.clip(normalised(y, factor, how), -8, 7) + _ROUNDER).astype(jnp.uint8)
-    return unfused(lambda codes, keep: jnp.where(keep, pack(codes.ravel()), 0), codes, factor > 0)
+    encoded = codes.encode(normalised(y, factor, how), how.quantizer)
+    return unfused(lambda codes, keep: jnp.where(keep, pack(codes.ravel()), 0), encoded, factor > 0)
 
 
 def skip_unless(active: Array | None, scale: Array, factor: Array) -> tuple[Array, Array]:
@@ -119,30 +123,42 @@ def quantize(
     return packed_codes(y, factor, how), scale
 
 
-def _levels(y: Array, clip_ratio: Array, how: Arithmetic) -> tuple[Array, Array, Array, Array]:
-    largest = largest_magnitude(y)
-    scale, factor = token_scaling(largest, clip_ratio, how)
+def quantize_mx(y: Array, dtype: DTypeLike, dst_type_max: float) -> tuple[Array, Array]:
+    """Packed FP4 codes `[size / 2]` and scale bytes `[ceil(size / 64), 2]` of one token."""
+    how = Method(as_quantizer("mxfp4"), Formula(dst_type_max=dst_type_max))
+    values, scale, _ = rows.quantize(_for_mx(y, dtype).reshape(1, -1), jnp.float32(1), how)
+    return values[0], scale.reshape(-1, 2)
+
+
+def fake_quantize_as(y: Array, dtype: DTypeLike, clip_ratio: Array, how: Method) -> Array:
+    """Any quantizer on transformed tokens. MXFP4 with its defaults is that of `quantize_mx`."""
+    if how.quantizer == as_quantizer("mxfp4"):
+        how = Method(how.quantizer, Formula(dst_type_max=0))
+    flat = merge_last(_for_mx(y, dtype) if how.quantizer.is_mx else y)
+    return rows.fake(flat, clip_ratio, None, how).reshape(y.shape)
+
+
+def _for_mx(y: Array, dtype: DTypeLike) -> Array:
+    return y if dtype == jnp.float32 else keep_mantissa(y, _BFLOAT16_MANTISSA)
+
+
+def _levels(y: Array, clip_ratio: Array, how: Arithmetic) -> tuple[Array, Array, Array]:
+    scale, factor = token_scaling(largest_magnitude(y), clip_ratio, how)
     z = jnp.where(factor > 0, normalised(y, factor, how), 0)
-    codes = jnp.clip(jnp.round(z), -how.top - 1, how.top)
-    return largest, scale, z, jnp.where(codes == 0, 0, codes)  # integers have no -0
+    return scale, z, codes.levels(z, how.quantizer)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
 def fake_quantize(y: Array, clip_ratio: Array, how: Arithmetic) -> Array:
     """Codes times scale. Only the rounding is straight-through: the scale has its gradient."""
-    _, scale, _, codes = _levels(y, clip_ratio, how)
-    return codes * scale
+    scale, _, levels = _levels(y, clip_ratio, how)
+    return levels * scale
 
 
 @fake_quantize.defjvp
 def _fake_quantize_jvp(
     how: Arithmetic, primals: tuple[Array, Array], tangents: tuple[Array, Array]
 ) -> tuple[Array, Array]:
-    (y, clip_ratio), (dy, dclip) = primals, tangents
-    largest, _, z, codes = _levels(*lax.stop_gradient(primals), how)
-    inside = jnp.round(z) == codes
-    peaks = jnp.where(jnp.abs(y) == largest, jnp.sign(y), 0)
-    dlargest = (peaks * dy).sum() / jnp.maximum(jnp.abs(peaks).sum(), 1)
-    dscale = dlargest * (clip_ratio / how.top) + dclip * (largest / how.top)
-    tangent = jnp.where(inside, dy, 0) + dscale * (codes - jnp.where(inside, z, 0))
-    return fake_quantize(y, clip_ratio, how), tangent
+    _, z, levels = _levels(*lax.stop_gradient(primals), how)
+    tangent = rows.straight_through(primals, tangents, z, levels, how.quantizer, None)
+    return fake_quantize(*primals, how), tangent

@@ -9,6 +9,7 @@ from jax import Array
 
 from jaxcube.core.packing import unpack
 from jaxcube.core.padding import pad_to
+from jaxcube.core.quantizer import FP8
 from jaxcube.core.rounding import keep_mantissa, multiply
 from jaxcube.core.scale_word import OFFSET_RANGE, SCALE_MANTISSA
 from jaxcube.kernels.product import product
@@ -22,7 +23,7 @@ class Matmul:
     m: int
     n: int
     k: int
-    dtype: np.dtype  # what the cube multiplies
+    dtype: np.dtype  # what the cube multiplies; FP8 and MX values come in bfloat16
     out_dtype: np.dtype
     transpose_a: bool = False
     transpose_b: bool = False
@@ -60,7 +61,9 @@ def sums(a: Array, b: Array, bias: Array | None, call: Matmul) -> Array:
     a, b = operands(a, b, call)
     # Cutting a padding nibble off B would copy it, so zeros cancel it, or its column is dropped.
     a = pad_to(a, b.shape[call.transpose_b], int(not call.transpose_a))
-    total = product(a, b, call.dtype, call.transpose_b, call.transpose_a)
+    total = product(
+        a, b, a.dtype if call.dtype == FP8 else call.dtype, call.transpose_b, call.transpose_a
+    )
     return with_bias(total[:, : call.n], bias)
 
 

@@ -13,11 +13,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.custom_batching import custom_vmap
 
 from jaxcube.core.integers import ceil_div, even_piece
 
 Rows = Any
 Index = int | Array
+Kernel = Callable[..., Any]
 
 
 def repeat(count: Index, step: Callable[[Any, Any], Any], state: Any) -> Any:
@@ -91,12 +93,48 @@ def scan_blocks(compute: Callable[[Any], Array], rows: Rows, block: int) -> Arra
     return results.reshape(count, *results.shape[2:])
 
 
+def differentiable_blocks(
+    compute: Callable[[Any, Any], Array], shared: Any, rows: Rows, block: int
+) -> Array:
+    """`compute(shared, rows)` by blocks. A backward pass recomputes each, and keeps only `rows`."""
+
+    def for_gradients(shared: Any, rows: Rows) -> Array:
+        return scan_blocks(jax.checkpoint(partial(compute, shared)), rows, block)
+
+    def with_no_copy(shared: Any, rows: Rows) -> Array:
+        return map_blocks(partial(compute, shared), rows, block, jax.device_count())
+
+    run = (
+        with_gradient_of(for_gradients, with_no_copy) if row_count(rows) > block else for_gradients
+    )
+    return run(shared, rows)
+
+
+def map_columns(compute: Callable[[Any], Array], rows: Rows, block: int) -> Array:
+    """Like `map_blocks`, where each of `rows` gives a column of the result."""
+    count = row_count(rows)
+    if count <= max(block, 1):
+        return compute(rows)
+    height = even_piece(count, block)
+    fill, blank = block_filler(compute, rows, height, result_axis=1)
+    return repeat(ceil_div(count, height), lambda i, done: fill(i * height, done), blank)
+
+
+def per_row(option: Array) -> Array | None:
+    """`option` if a loop has to slice it. One number for all rows is never spread to an array."""
+    return option if option.ndim else None
+
+
 def block_filler(
-    compute: Callable[[Any], Any], rows: Rows, block: int, axis: int = 0
+    compute: Callable[[Any], Any],
+    rows: Rows,
+    block: int,
+    axis: int = 0,
+    result_axis: int | None = None,
 ) -> tuple[Callable[[Index, Any], Any], Any]:
     """A function `fill(start, results)` that fills in one block, and all-zero results to begin."""
     count = jax.tree.leaves(rows)[0].shape[axis]
-    block = min(block, count)
+    block, along = min(block, count), axis if result_axis is None else result_axis
     compute = jax.jit(compute)  # traced once, though called twice
 
     def compute_at(start: Index) -> Any:
@@ -104,14 +142,14 @@ def block_filler(
 
     def fill(start: Index, results: Any) -> Any:
         def store(whole: Array, part: Array) -> Array:
-            return lax.dynamic_update_slice_in_dim(whole, part, start, axis)
+            return lax.dynamic_update_slice_in_dim(whole, part, start, along)
 
         return jax.tree.map(store, results, compute_at(start))
 
     def blank(part: Array) -> Array:
         # Only the type of `part` is used, which says how it is sharded and where it varies.
-        shape = [count if i == axis else extent for i, extent in enumerate(part.shape)]
-        return jnp.broadcast_to(jnp.zeros_like(part.max(axis, keepdims=True, initial=0)), shape)
+        shape = [count if i == along else extent for i, extent in enumerate(part.shape)]
+        return jnp.broadcast_to(jnp.zeros_like(part.max(along, keepdims=True, initial=0)), shape)
 
     return fill, jax.tree.map(blank, compute_at(jnp.int32(0)))
 
@@ -134,3 +172,36 @@ def take(a: Array, start: Index, size: int, axis: int) -> Array:
     a, start = lax.optimization_barrier((a, start))
     bits = lax.dynamic_slice_in_dim(lax.bitcast_convert_type(a, jnp.uint16), start, size, axis)
     return lax.bitcast_convert_type(bits, jnp.bfloat16)
+
+
+def batchable(kernel: Kernel, shared: int = 2) -> Kernel:
+    """`kernel(x, *more)`, to which a batch of `vmap` is just more rows of `x`.
+
+    Plain `vmap` would multiply each block by the size of the batch. That is still what happens if
+    it maps one of the first `shared` of `more`. Each of the others is None, one number, or one
+    number a row.
+    """
+    run = custom_vmap(kernel)
+
+    @run.def_vmap
+    def _(size: int, mapped: list[Any], x: Array, *more: Any) -> Any:
+        sharded = any(any(jax.typeof(a).sharding.spec) for a in jax.tree.leaves((x, more)))
+        empty_or_open = not isinstance(size, int) or size * x.size == 0
+        if any(mapped[1 : 1 + shared]) or sharded or empty_or_open:
+            axes = jax.tree.map(lambda is_mapped: 0 if is_mapped else None, tuple(mapped))
+            results = jax.vmap(kernel, axes)(x, *more)
+        else:
+            count, *shape = x.shape[mapped[0] :]
+
+            def as_rows(a: Any, is_mapped: bool, row: tuple[int, ...] = ()) -> Any:
+                if a is None or a.ndim == 0:
+                    return a
+                a = a.reshape(size if is_mapped else 1, -1, *row)
+                return jnp.broadcast_to(a, (size, count, *row)).reshape(-1, *row)
+
+            options = map(as_rows, more[shared:], mapped[1 + shared :])
+            results = run(as_rows(x, mapped[0], tuple(shape)), *more[:shared], *options)
+            results = jax.tree.map(lambda a: a.reshape(size, count, *a.shape[1:]), results)
+        return results, jax.tree.map(lambda _: True, results)
+
+    return run

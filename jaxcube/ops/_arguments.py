@@ -1,18 +1,21 @@
 """Checks that several ops make of their arguments."""
 
 import math
+from collections.abc import Callable
 from functools import lru_cache
 from itertools import islice
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import DTypeLike
 
 from jaxcube.core.arguments import either
 from jaxcube.core.arrays import as_array, is_traced
+from jaxcube.core.dtypes import FLOATS, parse_dtype
 from jaxcube.core.integers import integer
 
 PACKED = tuple(map(np.dtype, (jnp.uint8, jnp.int8, jnp.int32, jnp.uint32)))
@@ -125,3 +128,47 @@ def per_column(name: str, values: Array, n: int) -> Array:
 
 def column_factors(name: str, values: Array | None, n: int) -> Array | None:
     return None if values is None else per_column(name, values.astype(jnp.float32), n)
+
+
+def as_clip_ratio(clip_ratio: Any) -> Any:
+    """The ratio as float32, so that a new value never compiles anew."""
+    if type(clip_ratio) in (float, int) and 1e-30 < clip_ratio <= 1:
+        return resident(np.float32(clip_ratio))
+    ratio = as_array("clip_ratio", clip_ratio)
+    if ratio.dtype.kind in "bc":
+        raise TypeError(f"clip_ratio must be a real number in (0, 1], got {ratio.dtype}")
+    if is_traced(ratio):
+        return ratio
+    values = np.asarray(ratio, np.float32, order="C")  # a vast broadcast fails here, at once
+    if not (values.min(initial=1) > 0 and values.max(initial=1) <= 1):
+        wrong = values[~((values > 0) & (values <= 1))]
+        raise ValueError(f"clip_ratio must be in (0, 1], got {wrong[0]!s}")
+    return ratio if ratio.dtype == values.dtype else values
+
+
+def without_gradient(name: str, twin: str, run: Callable[..., Any]) -> Callable[..., Any]:
+    def refuse(primals: Any, tangents: Any) -> NoReturn:
+        raise TypeError(
+            f"{name} cannot be differentiated, since codes carry no gradient: use "
+            f"{twin}, or pass its arguments through jax.lax.stop_gradient"
+        )
+
+    guarded = jax.custom_jvp(run)
+    guarded.defjvp(refuse)
+    return guarded
+
+
+def split_clip_ratio(ratio: Array, lead: tuple[int, ...]) -> tuple[Array | None, Array | None]:
+    """One float32 ratio for each token, or else one for all of them. The other is None."""
+    if ratio.shape not in (lead, (*lead, 1), (), (1,)):
+        raise ValueError(
+            f"clip_ratio must be one number or one per token, shape {lead}; got shape {ratio.shape}"
+        )
+    ratio = ratio.astype(jnp.float32)
+    return (None, ratio.reshape(())) if ratio.size == 1 else (ratio.reshape(lead), None)
+
+
+def float_result(out_dtype: DTypeLike) -> np.dtype:
+    if (dtype := parse_dtype(out_dtype, "out_dtype")) not in FLOATS:
+        raise TypeError(f"out_dtype must be {either(FLOATS)}, got {dtype}")
+    return dtype

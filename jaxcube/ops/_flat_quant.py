@@ -4,7 +4,7 @@ import math
 import numbers
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,11 +12,17 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxcube.core.arrays import as_array, entry_point, is_traced
+from jaxcube.core.arrays import as_array, entry_point
 from jaxcube.core.dtypes import FLOATS
 from jaxcube.core.integers import integer
+from jaxcube.core.quantizer import Quantizer, as_quantizer
 from jaxcube.devices import Device, resolve
-from jaxcube.ops._arguments import resident, with_dtype
+from jaxcube.ops._arguments import (
+    as_clip_ratio,
+    split_clip_ratio,
+    with_dtype,
+    without_gradient,
+)
 from jaxcube.ops._axes.mesh import split_like
 from jaxcube.ops._axes.tokens import over_tokens
 from jaxcube.ops._groups import tokens_to_process
@@ -67,7 +73,7 @@ def flat_quant(
     if group_list is not None:
         tokens = math.prod(_leading_axes(x, p1, p2))
         count = tokens_to_process(group_list, group_list_type, tokens, device)
-    return _flat_quant(x, p1, p2, _checked_ratio(clip_ratio), count, device)
+    return _flat_quant(x, p1, p2, as_clip_ratio(clip_ratio), count, device)
 
 
 @entry_point(static=5)
@@ -84,7 +90,9 @@ def _flat_quant(
         return values.reshape(len(x), *packed_shape), scale
 
     packed_shape = (*x.shape[len(lead) : -1], x.shape[-1] // 2)
-    values, scale = _per_token(_no_gradient("flat_quant", run), x, p1, p2, clip_ratio, active)
+    values, scale = _per_token(
+        without_gradient("flat_quant", "fake_flat_quant", run), x, p1, p2, clip_ratio, active
+    )
     return Quantized(split_like(values, x), scale)
 
 
@@ -137,7 +145,9 @@ def _flat_quant_mx(
 
     x, p1 = with_dtype("x", x, FLOATS), with_dtype("p1", p1, FLOATS)
     factors = p1, None if p2 is None else with_dtype("p2", p2, FLOATS)
-    values, scale = over_tokens(_no_gradient("flat_quant_mx", run), x.ndim - 2, x, factors)
+    values, scale = over_tokens(
+        without_gradient("flat_quant_mx", "fake_flat_quant", run), x.ndim - 2, x, factors
+    )
     return Quantized(values, lax.bitcast_convert_type(scale, jnp.float8_e8m0fnu))
 
 
@@ -148,6 +158,7 @@ def fake_flat_quant(
     *,
     clip_ratio: ArrayLike = 1.0,
     bits: int | None = 4,
+    quantizer: Quantizer | str | None = None,
     device: Device | str | None = None,
 ) -> Array:
     """`dequantize(flat_quant(...))` in the shape and dtype of `x`, with a gradient.
@@ -158,18 +169,36 @@ def fake_flat_quant(
 
     `bits` is 2 to 8, for codes up to `2**(bits - 1) - 1`, or None for the transform alone. The
     other arguments are those of `flat_quant`, except that the last axis may be odd.
+
+    A `quantizer` takes the place of `bits`, and is applied to each transformed token as
+    `fake_quantize` would. "mxfp4" gives `dequantize(flat_quant_mx(...))`.
     """
+    if quantizer is not None and bits != 4:
+        raise ValueError(f"give bits or quantizer, not both; got bits={bits} and {quantizer}")
     bits = None if bits is None else integer("bits", bits, 2, 8)
     x, p1, p2 = as_array("x", x), as_array("p1", p1), as_array("p2", p2)
-    return _fake_flat_quant(x, p1, p2, _checked_ratio(clip_ratio), bits, resolve(device))
+    tail = bits if quantizer is None else _as_bits(as_quantizer(quantizer))
+    return _fake_flat_quant(x, p1, p2, as_clip_ratio(clip_ratio), tail, resolve(device))
+
+
+def _as_bits(quantizer: Quantizer) -> Quantizer | int:
+    """Plain integers are FlatQuant's own kind of codes, with its own formulas."""
+    is_plain = quantizer.is_integer and quantizer == as_quantizer(quantizer.name)
+    return quantizer.element.bits if is_plain else quantizer
 
 
 @entry_point(static=(4, 5))
 def _fake_flat_quant(
-    x: Array, p1: Array, p2: Array, clip_ratio: Array, bits: int | None, device: Device
+    x: Array, p1: Array, p2: Array, clip_ratio: Array, bits: int | Quantizer | None, device: Device
 ) -> Array:
     def run(x: Array, p1: Array, p2: Array, ratio: Array, _: None) -> Array:
-        device.accept_flat_quant(x, p1, p2, bits or 4)
+        if isinstance(bits, Quantizer) and bits.is_mx:
+            device.accept_flat_quant_mx(x, p1, p2)
+        else:
+            device.accept_flat_quant(x, p1, p2, bits if isinstance(bits, int) else 4)
+        if isinstance(bits, Quantizer):
+            bits.scale_shape(len(p1) * len(p2))
+            device.accept_quantize(x.reshape(len(x), len(p1) * len(p2)), bits)
         return device.fake_flat_quant(x, p1, p2, ratio, bits).reshape(len(x), *token_shape)
 
     token_shape = x.shape[len(_leading_axes(x, p1, p2)) :]
@@ -183,12 +212,7 @@ def _per_token(
     """`run` on the same arguments, checked, and with `x` as `[tokens, M, N]`."""
     lead = _leading_axes(x, p1, p2)
     x, p1, p2 = (with_dtype(k, a, FLOATS) for k, a in {"x": x, "p1": p1, "p2": p2}.items())
-    if ratio.shape not in (lead, (*lead, 1), (), (1,)):
-        raise ValueError(
-            f"clip_ratio must be one number or one per token, shape {lead}; got shape {ratio.shape}"
-        )
-    ratio = ratio.astype(jnp.float32)
-    own, common = (None, ratio.reshape(())) if ratio.size == 1 else (ratio.reshape(lead), None)
+    own, common = split_clip_ratio(ratio, lead)
 
     def launch(tokens: tuple[Any, ...], shared: tuple[Any, ...]) -> Any:
         (x, own, active), (p1, p2, common) = tokens, shared
@@ -219,31 +243,3 @@ def _size(name: str, factor: Any) -> int:
 def _check_even(x: Array) -> None:
     if x.shape[-1] % 2:
         raise ValueError(f"the last axis of x must be even to pack two codes a byte, got {x.shape}")
-
-
-def _checked_ratio(clip_ratio: Any) -> Any:
-    """The ratio as float32, so that a new value never compiles anew."""
-    if type(clip_ratio) in (float, int) and 1e-30 < clip_ratio <= 1:
-        return resident(np.float32(clip_ratio))
-    ratio = as_array("clip_ratio", clip_ratio)
-    if ratio.dtype.kind in "bc":
-        raise TypeError(f"clip_ratio must be a real number in (0, 1], got {ratio.dtype}")
-    if is_traced(ratio):
-        return ratio
-    values = np.asarray(ratio, np.float32, order="C")  # a vast broadcast fails here, at once
-    if not (values.min(initial=1) > 0 and values.max(initial=1) <= 1):
-        wrong = values[~((values > 0) & (values <= 1))]
-        raise ValueError(f"clip_ratio must be in (0, 1], got {wrong[0]!s}")
-    return ratio if ratio.dtype == values.dtype else values
-
-
-def _no_gradient(name: str, run: Callable[..., Any]) -> Callable[..., Any]:
-    def refuse(primals: Any, tangents: Any) -> NoReturn:
-        raise TypeError(
-            f"{name} cannot be differentiated, since packed codes carry no gradient: use "
-            "fake_flat_quant, or pass its arguments through jax.lax.stop_gradient"
-        )
-
-    guarded = jax.custom_jvp(run)
-    guarded.defjvp(refuse)
-    return guarded

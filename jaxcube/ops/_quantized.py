@@ -1,167 +1,182 @@
-"""Packed codes with their scales, and the ways in and out of that form."""
+"""Codes with their scales, as every quantizer returns them and every product takes them."""
 
-from typing import Any, NamedTuple
+import dataclasses
+import json
+import math
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax import Array
-from jax.typing import ArrayLike, DTypeLike
+from jax import Array, lax
 
 from jaxcube.core import packing
-from jaxcube.core.arguments import either
-from jaxcube.core.arrays import as_array, entry_point, is_traced
-from jaxcube.core.dtypes import parse_dtype
-from jaxcube.core.integers import ceil_div, integer
-from jaxcube.devices import Device, resolve
-from jaxcube.kernels import mx
-from jaxcube.ops._arguments import PACKED, as_packed
-from jaxcube.ops._axes.mesh import gathered, over_leading
+from jaxcube.core.arrays import as_array
+from jaxcube.core.quantizer import E8M0, FP8, Quantizer, as_quantizer
+from jaxcube.kernels.quantizers.rows import Rows
+from jaxcube.ops._arguments import as_packed
+from jaxcube.ops._axes.mesh import gathered
+
+# FlatQuant's two kinds are told apart by their scales. So they share one tree structure, which
+# `Quantized(values=P(...), scale=P(...))` matches too.
+_UNNAMED = as_quantizer("int4"), as_quantizer("mxfp4")
 
 
-class Quantized(NamedTuple):
-    """Packed 4-bit codes and their scales. The dtype of `scale` tells the two kinds apart.
-
-    int4: `scale` is float32, one for each token, and its shape leads that of `values`.
-    FP4: `values` is `[..., size/2]`, and `scale` is float8_e8m0fnu `[..., ceil(size/64), 2]`.
-    """
-
+class _Pair(NamedTuple):
     values: Array
     scale: Array
 
 
-jax.export.register_namedtuple_serialization(Quantized, serialized_name="jaxcube.Quantized")
+class Quantized(_Pair):
+    """Codes and their scales: a pytree that unpacks as `values, scale`.
+
+    It also carries its `quantizer`, and an `offset` if that is asymmetric. So pass it on whole: a
+    bare pair of integer values and float scales always means packed int4, as `flat_quant` gives.
+
+    Attributes:
+        values: uint8 with two codes a byte for four bits, or else int8 or float8_e4m3fn.
+        scale: float32, `[...]` with one for each token, or `[..., groups]`. In MX it is
+            float8_e8m0fnu, `[..., ceil(K/64), 2]`.
+        offset: in the shape of `scale`, or None. A value is `(code - offset) * scale`.
+    """
+
+    offset: Array | None
+    _named: Quantizer | None
+
+    def __new__(
+        cls, values: Any, scale: Any, offset: Any = None, quantizer: Quantizer | str | None = None
+    ) -> Self:
+        named = None if quantizer is None else as_quantizer(quantizer)
+        self = cls._assemble(None if named in _UNNAMED else named, (values, scale, offset))
+        if named in _UNNAMED and hasattr(scale, "dtype") and self.quantizer != named:
+            kinds = getattr(values, "dtype", None), scale.dtype
+            raise TypeError(f"{named} has no values of {kinds[0]} with scales of {kinds[1]}")
+        return self
+
+    @classmethod
+    def _assemble(cls, named: Quantizer | None, parts: Any) -> Self:
+        values, scale, offset = (*parts, None)[:3]
+        self = tuple.__new__(cls, (values, scale))
+        vars(self).update(offset=offset, _named=named)
+        return self
+
+    @property
+    def quantizer(self) -> Quantizer:
+        if self._named:
+            return self._named
+        is_mx = _has_dtype(self.scale, E8M0)
+        names = ("fp8", "mxfp8") if _has_dtype(self.values, FP8) else ("int4", "mxfp4")
+        plain = as_quantizer(names[is_mx])
+        return plain if self.offset is None else dataclasses.replace(plain, symmetric=False)
+
+    @classmethod
+    def _make(cls, parts: Any) -> Self:  # type: ignore[override]
+        return cls(*parts)
+
+    def _replace(self, **parts: Any) -> Self:
+        own: Any = self._asdict() | {"offset": self.offset, "quantizer": self._named}
+        return type(self)(**own | parts)
+
+    __replace__ = _replace
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        raise AttributeError(f"a Quantized cannot be changed: use _replace({name}=...)")
+
+    def __repr__(self) -> str:
+        offset = "" if self.offset is None else f", offset={self.offset!r}"
+        named = f", quantizer={self._named!r}" if self._named else ""
+        return f"Quantized(values={self.values!r}, scale={self.scale!r}{offset}{named})"
 
 
-def as_quantized(name: str, quantized: Any) -> Quantized:
-    if not isinstance(quantized, tuple | list) or len(quantized) != 2:
-        raise TypeError(f"{name} must be a pair (values, scale), got {type(quantized).__name__}")
-    values, scale = quantized
-    return Quantized(as_packed(f"{name}.values", values), as_array(f"{name}.scale", scale))
+def _has_dtype(array: Any, dtype: Any) -> bool:
+    return dtype.name in str(getattr(array, "dtype", ""))  # torch's types too
 
 
-def dequantize(quantized: Quantized, *, device: Device | str | None = None) -> Array:
-    """Codes times their scales, in float32, with the shape of `values` once it is unpacked."""
-    resolve(device)
-    return _dequantize(*as_quantized("quantized", quantized))
+def _flatten(q: Quantized) -> tuple[list[tuple[Any, Any]], Quantizer | None]:
+    names = ["values", "scale"] + ["offset"] * (q.offset is not None)
+    return [(jax.tree_util.GetAttrKey(name), getattr(q, name)) for name in names], q._named
 
 
-@entry_point()
-def _dequantize(values: Array, scale: Array) -> Array:
-    values = packing.to_bytes(_to_last("values", values, -1))
-    if scale.dtype == jnp.float8_e8m0fnu:
-        expected = (*values.shape[:-1], ceil_div(values.shape[-1], mx.BLOCK), 2)
-        if scale.shape != expected:
-            raise ValueError(
-                f"scale must have shape {expected} for FP4 values {values.shape}, got {scale.shape}"
-            )
-        return over_leading(lambda pair: mx.dequantize(*pair), values.ndim - 1, (values, scale))
-    scale = token_scales("scale", scale, values)
-    scale = scale.reshape(scale.shape + (1,) * (values.ndim + 1 - scale.ndim))
-    return packing.unpack(values, lambda codes, scale: codes.astype(jnp.float32) * scale, scale)
+jax.tree_util.register_pytree_with_keys(
+    Quantized,
+    _flatten,
+    Quantized._assemble,
+    lambda q: (tuple(q) if q.offset is None else (*q, q.offset), q._named),
+)
+jax.export.register_pytree_node_serialization(
+    Quantized,
+    serialized_name="jaxcube.Quantized",
+    serialize_auxdata=lambda named: json.dumps(vars(named)).encode() if named else b"",
+    deserialize_auxdata=lambda text: Quantizer(**json.loads(text)) if text else None,
+    from_children=lambda aux_data, children: Quantized._assemble(aux_data, children),
+)
 
 
-def token_scales(name: str, scale: Array, values: Array) -> Array:
-    """The int4 kind of `scale` as float32, once it is known to fit `values`."""
-    if not jnp.issubdtype(scale.dtype, jnp.floating):
-        raise TypeError(f"{name} must be floating point, got {scale.dtype}")
-    if scale.ndim == values.ndim and scale.shape[-1:] == (1,):  # as checkpoints keep it
-        scale = scale[..., 0]
-    if scale.ndim >= values.ndim or scale.shape != values.shape[: scale.ndim]:
-        raise ValueError(
-            f"{name} must have the leading axes of its values {values.shape}, got {scale.shape}"
+def as_quantized(name: str, given: Any) -> Quantized:
+    """`given` with arrays of the types that its quantizer stores."""
+    if not isinstance(given, tuple | list) or len(given) != 2:
+        raise TypeError(
+            f"{name} must be a Quantized or a pair (values, scale), got {type(given).__name__}"
         )
-    return scale.astype(jnp.float32)
+    given = given if isinstance(given, Quantized) else Quantized(*given)
+    quantizer, scale = given.quantizer, as_array(f"{name}.scale", given.scale)
+    if quantizer.per_byte == 2:
+        values = as_packed(f"{name}.values", given.values)
+    elif (values := as_array(f"{name}.values", given.values)).dtype != quantizer.dtype:
+        raise TypeError(
+            f"{name}.values must be {quantizer.dtype} for {quantizer}, got {values.dtype}"
+        )
+    if quantizer.symmetric != (given.offset is None):
+        state = "has an" if quantizer.symmetric else "lacks the"
+        raise ValueError(f"{name} {state} offset, which does not suit {quantizer}")
+    offset = None if given.offset is None else as_array(f"{name}.offset", given.offset)
+    return Quantized._assemble(given._named, (values, scale, offset))
 
 
-def pack_int4(
-    a: ArrayLike,
-    *,
-    axis: int = -1,
-    dtype: DTypeLike = jnp.uint8,
-    device: Device | str | None = None,
-) -> Array:
-    """Pack integers from -8 to 7 along `axis`: two to a byte, or eight to an int32 word.
+def checked(name: str, given: Quantized) -> Rows:
+    """Its bytes, and its scales and offsets with one last axis of units, if the shapes all fit.
 
-    The even index takes the low nibble. With bytes, an odd length gets a zero nibble; with words,
-    the length must be a multiple of 8. A traced value out of range keeps its low four bits.
-
-    >>> pack_int4([[1, -2, 3], [-8, 7, -1]]).tobytes().hex(" ")
-    'e1 03 78 0f'
+    With one scale for each token, the bytes keep all the axes that a token has.
     """
-    resolve(device)
-    codes = as_array("a", a)
-    packed, outside = _pack_int4(codes, axis, parse_dtype(dtype))
-    # `jit` may have cut 64-bit values to 32, and so hidden one that is outside.
-    if codes.dtype.itemsize == 8 or is_traced(outside) or np.asarray(outside):
-        _check_codes(codes)
-    return packed
+    quantizer, values = given.quantizer, given.values
+    if values.ndim == 0:
+        raise ValueError(f"{name}values must have at least one axis, got a scalar")
+    values = packing.to_bytes(values)
+    lead, width = values.shape[:-1], values.shape[-1] * quantizer.per_byte
+    quantizer.check_packing(width)
+
+    def fitted(part: str, a: Array) -> Array:
+        if quantizer.is_mx != (a.dtype == E8M0) or not jnp.issubdtype(a.dtype, jnp.floating):
+            wanted = E8M0 if quantizer.is_mx else "floating point"
+            raise TypeError(f"{name}{part} must be {wanted} for {quantizer}, got {a.dtype}")
+        if quantizer.block:
+            if a.shape != (expected := lead + (own := quantizer.scale_shape(width))):
+                raise ValueError(
+                    f"{name}{part} must have shape {expected} for {quantizer} values "
+                    f"{values.shape}, got {a.shape}"
+                )
+            a = gathered(a, len(lead) + 1).reshape(*lead, math.prod(own))
+        else:
+            a = a[..., 0] if a.shape == (*lead, 1) else a  # as checkpoints keep it
+            if a.ndim >= values.ndim or a.shape != values.shape[: a.ndim]:
+                raise ValueError(
+                    f"{name}{part} must have the leading axes of its values {values.shape}, "
+                    f"got {a.shape}"
+                )
+            a = a[..., None]
+        return lax.bitcast_convert_type(a, jnp.uint8) if quantizer.is_mx else a.astype(jnp.float32)
+
+    scale = fitted("scale", given.scale)
+    offset = None if given.offset is None else fitted("offset", given.offset)
+    if offset is not None and offset.shape != scale.shape:
+        raise ValueError(f"{name}offset must have the shape of the scales, got {offset.shape[:-1]}")
+    return Rows(values, scale, offset)
 
 
-def _check_codes(codes: Any) -> None:
-    if is_traced(codes):
-        return
-    least, most = (int(end(np.asarray(codes), initial=0)) for end in (np.min, np.max))
-    if least < -8 or most > 7:
-        raise ValueError(f"a must hold int4 values, -8 to 7; got {least if least < -8 else most}")
-
-
-def _any_outside(codes: Array) -> Array:
-    """Whether a value is below -8 or above 7."""
-    if codes.dtype != jnp.int8:  # the only integers that XLA reduces quickly
-        codes = jnp.clip(codes, max(jnp.iinfo(codes.dtype).min, -9), 8).astype(jnp.int8)
-    return (codes.min(initial=0) < -8) | (codes.max(initial=0) > 7)
-
-
-@entry_point(static=(1, 2))
-def _pack_int4(codes: Array, axis: int, word: np.dtype) -> tuple[Array, Array]:
-    if not jnp.issubdtype(codes.dtype, jnp.integer):
-        raise TypeError(f"a must hold integers, got {codes.dtype}")
-    if word not in PACKED:
-        raise TypeError(f"dtype must be {either(PACKED)}, got {word}")
-    if codes.dtype in (jnp.int4, jnp.uint4):
-        codes = codes.astype(jnp.int8)
-    rows = gathered(_to_last("a", codes, axis), -1, unless_multiple_of=2 * word.itemsize)
-    packed = packing.pack(rows)
-    if word.itemsize == 4:
-        if rows.shape[-1] % 8:
-            raise ValueError(
-                f"a must have a multiple of 8 values along axis {axis} to fill {word} words, got "
-                f"{rows.shape[-1]}; bytes take any length"
-            )
-        packed = packing.to_words(packed)
-    packed = jnp.moveaxis(jax.lax.bitcast_convert_type(packed, word), -1, axis)
-    return packed, _any_outside(codes)
-
-
-def unpack_int4(
-    packed: ArrayLike,
-    *,
-    axis: int = -1,
-    size: int | None = None,
-    device: Device | str | None = None,
-) -> Array:
-    """The int8 values in bytes or 32-bit words along `axis`; `size` drops the padding.
-
-    >>> unpack_int4(np.uint8([0xE1, 0x03]), size=3).tolist()
-    [1, -2, 3]
-    """
-    resolve(device)
-    return _unpack_int4(as_packed("packed", packed), axis, size)
-
-
-@entry_point(static=(1, 2))
-def _unpack_int4(packed: Array, axis: int, size: int | None) -> Array:
-    codes = packing.unpack(_to_last("packed", packed, axis))
-    if size is not None:
-        length = codes.shape[-1]
-        least = max(length - 2 * packed.dtype.itemsize + 1, 0)
-        size = integer("size", size, least, length)
-        codes = codes if size == length else gathered(codes, -1)[..., :size]
-    return jnp.moveaxis(codes, -1, axis)
-
-
-def _to_last(name: str, a: Array, axis: int) -> Array:
-    if a.ndim == 0:
-        raise ValueError(f"{name} must have at least one axis, got a scalar")
-    return jnp.moveaxis(a, integer("axis", axis, -a.ndim, a.ndim - 1), -1)
+def assembled(rows: Rows, quantizer: Quantizer, width: int) -> Quantized:
+    """The public form of a kernel's result, for rows of `width` values."""
+    shape = rows.scale.shape[:-1] + quantizer.scale_shape(width)
+    scale, offset = jax.tree.map(lambda a: a.reshape(shape), rows[1:])
+    scale = lax.bitcast_convert_type(scale, E8M0) if quantizer.is_mx else scale
+    return Quantized(
+        lax.bitcast_convert_type(rows.values, quantizer.dtype), scale, offset, quantizer
+    )

@@ -63,7 +63,7 @@ def test_an_override_gets_the_devices_choices_and_may_hand_the_call_to_another()
     ("wrong", "right"),
     [
         ("accept_mat_mul", "accept_matmul"),
-        ("accept_quant_matmul", "accept_matmul"),
+        ("accept_w4a8_matmul", "accept_matmul"),
         ("acept_philox", "accept_philox"),
         ("accept_groups", "accept_group_list"),
         ("flatquant", "flat_quant"),

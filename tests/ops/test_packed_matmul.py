@@ -106,7 +106,7 @@ def test_bad_input_is_named():
         w4a8_matmul(a.astype(np.int32), np.ones((5, 3), np.uint8), 1)
     with pytest.raises(ValueError, match="x has 16 values a token, and w has 18"):
         quant_matmul(x, w)
-    with pytest.raises(TypeError, match="x must be int4, from flat_quant; got FP4"):
+    with pytest.raises(TypeError, match="x is mxfp4 and w is int4, which cannot be multiplied"):
         quant_matmul(jaxcube.flat_quant_mx(*oracle.random_inputs((1, 4, 4), F16)), x)
     with pytest.raises(UnsupportedError, match=r"950 cannot multiply int4.*910B"):
         quant_matmul(x, x, device="950")

@@ -24,7 +24,8 @@ class Buffers:
         self, buffer: str, role: str, tile: Array, dtype: DTypeLike | None = None, slots: int = 1
     ) -> Array:
         """Charge `slots` copies of `tile`, which the chip stores as `dtype`, and return it."""
-        size = ceil_div(tile.size * bit_width(np.dtype(dtype or tile.dtype)), 8) * slots
+        bits = bit_width(np.dtype(dtype)) if dtype else 8 * tile.dtype.itemsize
+        size = ceil_div(tile.size * bits, 8) * slots
         if size > self.roles[buffer].get(role, 0):
             self.roles[buffer][role] = size
         return tile

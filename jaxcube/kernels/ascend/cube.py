@@ -10,6 +10,7 @@ from jax.typing import DTypeLike
 
 from jaxcube.core.integers import ceil_div
 from jaxcube.core.padding import pad_to, pad_to_multiple
+from jaxcube.core.quantizer import FP8
 from jaxcube.core.rounding import round_to
 from jaxcube.kernels import matmul
 from jaxcube.kernels.ascend.buffers import Buffers
@@ -58,7 +59,7 @@ def tiled_product(
     down, across, deep = ceil_div(m, share_m), ceil_div(n, share_n), ceil_div(k, share_k)
     reach_m, reach_n, reach_k = blocks.reach(share_m, share_n, share_k)
     if not jnp.issubdtype(dtype, jnp.integer):  # widened once, and not block by block
-        a, b = round_to(a, dtype), round_to(b, dtype)
+        a, b = (round_to(each, each.dtype if dtype == FP8 else dtype) for each in (a, b))
     # A tile may overhang into the next share of M or N, whose results it drops, but not of K.
     a, b = _spread(a, 1, share_k, reach_k), _spread(b, k_axis, share_k, reach_k)
     a = pad_to(a, (down - 1) * share_m + reach_m, 0)

@@ -12,15 +12,14 @@ from jax.typing import DTypeLike
 
 from jaxcube.core.integers import FRACTAL, round_up
 from jaxcube.core.padding import pad_to_multiple
+from jaxcube.core.quantizer import MX_BLOCK
 from jaxcube.core.rounding import narrow
 from jaxcube.kernels import flat_quant as token
-from jaxcube.kernels import mx
 from jaxcube.kernels.ascend.buffers import Buffers
 from jaxcube.kernels.ascend.cube import tiled_product
 from jaxcube.kernels.ascend.cube_core import Blocks
 from jaxcube.kernels.product import product
-from jaxcube.kernels.schedule import Index, block_filler, map_blocks, repeat
-from jaxcube.kernels.tokens import per_token
+from jaxcube.kernels.schedule import Index, block_filler, map_blocks, per_row, repeat
 
 _VECTOR_ELEMENTS = 16384  # that a vector core takes at a time
 
@@ -72,18 +71,18 @@ def flat_quant(
         return map_blocks(lambda some: jax.vmap(one_token)(*some), (y, *tokens[1:]), together)
 
     count = len(x) if active is None else active.sum(dtype=jnp.int32)
-    return _over_cores(one_step, (x, per_token(clip_ratio), active), count, schedule)
+    return _over_cores(one_step, (x, per_row(clip_ratio), active), count, schedule)
 
 
 def flat_quant_mx(
     x: Array, p1: Array, p2: Array | None, dst_type_max: float, schedule: Schedule, buffers: Buffers
 ) -> tuple[Array, Array]:
-    pair = 2 * mx.BLOCK
+    pair = 2 * MX_BLOCK
 
     def some_blocks(y: Array) -> tuple[Array, Array]:
-        quantize = partial(mx.quantize, dtype=x.dtype, dst_type_max=dst_type_max)
+        quantize = partial(token.quantize_mx, dtype=x.dtype, dst_type_max=dst_type_max)
         values, scales = _through_ub(buffers, narrow(y, jnp.bfloat16), quantize)
-        return values.reshape(len(y), mx.BLOCK), buffers.hold("UB", "scale", scales)
+        return values.reshape(len(y), MX_BLOCK), buffers.hold("UB", "scale", scales)
 
     def one_token(y: Array) -> tuple[Array, Array]:
         pairs = pad_to_multiple(y.reshape(-1), pair).reshape(-1, pair)

@@ -21,13 +21,16 @@ Work = Callable[[Tiles, Buffers], Array]  # charges what it holds between its in
 
 
 def elementwise(compute: Callable[..., Array], operands: Tiles, chip: PlatformInfo) -> Array:
-    """`compute(**operands)`, where each has the shape of the first, or is a scalar."""
+    """`compute(**operands)`, which broadcast. Those of one shape are walked as one long row."""
     first = next(iter(operands.values()))
+    is_flat = all(a.shape in ((), first.shape) for a in operands.values())
 
     def tiled(operands: Tiles) -> Array:
-        flat = {name: a.ravel() if a.shape == first.shape else a for name, a in operands.items()}
-        result = in_tiles(lambda tiles, _: compute(**tiles), flat, (c0(first.dtype),), chip)
-        return result.reshape(first.shape)
+        if is_flat:
+            operands = {k: a.ravel() if a.shape == first.shape else a for k, a in operands.items()}
+        grain = (1,) * (0 if is_flat else first.ndim - 1) + (c0(first.dtype),)
+        result = in_tiles(lambda tiles, _: compute(**tiles), operands, grain, chip)
+        return result.reshape(first.shape + result.shape[len(grain) :])
 
     return with_gradient_of(lambda operands: compute(**operands), tiled)(operands)
 

@@ -21,6 +21,7 @@ from jaxcube.kernels.schedule import (
     Index,
     auto_shards,
     map_blocks,
+    map_columns,
     repeat,
     take,
     with_gradient_of,
@@ -34,7 +35,7 @@ def suits(a: Array, b: Array, call: Matmul) -> bool:
     if max(auto_shards(a), auto_shards(b)) > 1 or any(map(is_symbolic_dim, call.shape)):
         return False
     if call.packed_b:
-        return call.m <= _FEW and b.size > _BLOCK
+        return (call.m <= _FEW or call.transpose_b) and b.size > _BLOCK
     widened = a.dtype.itemsize == 2 and not needs_no_widening(a, b, call.k)
     return widened and min(call.m, call.n) <= _FEW and max(a.size, b.size) > _BLOCK
 
@@ -51,6 +52,8 @@ def _walk(a: Array, b: Array, call: Matmul) -> Array:
     in_b = call.packed_b or b.size >= a.size
     large = b if in_b else a
     height = even_piece(len(large), max(_BLOCK // large.shape[1], _FEW))
+    if in_b and call.transpose_b and call.m > _FEW:  # in blocks only to bound memory
+        return map_columns(lambda rows: matmul.sums(a, rows, None, call), b, 4 * height)
     if in_b and call.transpose_b:  # its rows give separate columns
         # Transposed, so that XLA swaps the operands: it repacks the one on the right.
         return map_blocks(lambda rows: _product(call, a, rows).T, b, height).T

@@ -18,7 +18,7 @@ from jaxcube.core.rounding import from_bits, magnitude_bits
 from jaxcube.kernels.flat_quant import Arithmetic, skip_unless
 from jaxcube.kernels.hopper import arithmetic
 from jaxcube.kernels.hopper.layout import WGMMA_ROWS, Layout
-from jaxcube.kernels.tokens import Kernel, batchable
+from jaxcube.kernels.schedule import Kernel, batchable
 
 Ref = Any
 

@@ -29,7 +29,7 @@ def over_products(
     those axes, M, N and K; what else it splits is gathered. Partial sums over K are added up ahead
     of the scales, so integer products keep their bits.
     """
-    _check_sizes(a, b, call)
+    check_sizes(_batch_shape(a, b), call)
     if (mesh := explicit_mesh((a, b, columns))) is None:
         return run(partial(_accepted, device), a, b, columns, call)
     batch = range(max(a.ndim, b.ndim) - 2)
@@ -88,11 +88,14 @@ def _summed_over(
     return device.write_out(total, columns, device.accept_matmul(call, columns))
 
 
-def _check_sizes(a: Array, b: Array, call: Matmul) -> None:
+def _batch_shape(a: Array, b: Array) -> tuple[int, ...]:
     try:
-        batch = jnp.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+        return jnp.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     except ValueError:
         raise ValueError(f"the batch axes of a {a.shape} and b {b.shape} must broadcast") from None
+
+
+def check_sizes(batch: tuple[int, ...], call: Matmul) -> None:
     if any(isinstance(size, int) and size > INT32_MAX for size in call.shape):
         raise ValueError(f"M, N and K must each be below 2**31, got {call.shape}")
     if call.dtype in (INT4, INT8) and isinstance(call.k, int):

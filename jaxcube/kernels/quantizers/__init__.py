@@ -1,0 +1,1 @@
+"""The arithmetic that every quantizer shares: scales, codes, and rows made of both."""
