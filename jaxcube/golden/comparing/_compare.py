@@ -1,5 +1,6 @@
 """`compare`: pairs each output with its golden and a rule."""
 
+import copy
 import dataclasses
 import os
 from collections.abc import Sequence
@@ -8,22 +9,30 @@ from typing import Any
 
 import numpy as np
 
+from jaxcube.core.arguments import flag, one_of
 from jaxcube.core.dtypes import parse_dtype
 from jaxcube.core.files import recover
 from jaxcube.core.host import to_numpy
-from jaxcube.golden._arguments import Block, Shape, one_of, parse_block, parse_shape, whole
+from jaxcube.golden._arguments import Block, Shape, parse_block, parse_shape, whole
 from jaxcube.golden.comparing._fractals import as_matrix
 from jaxcube.golden.comparing._judge import judge, wrong_size
-from jaxcube.golden.comparing._pair import absence, is_path, open_operand, open_pair, same_file
 from jaxcube.golden.comparing._report import Report, Result
+from jaxcube.golden.comparing._sides import (
+    Listing,
+    absence,
+    is_path,
+    listing,
+    open_listed,
+    open_operand,
+    open_pair,
+    same_file,
+)
 from jaxcube.golden.comparing.diagnosis._misread import misread_input
+from jaxcube.golden.comparing.rules._base import Rule, Subject, Tolerance
 from jaxcube.golden.comparing.rules._cann import LEVELS, CannDual, CannMereMare, CannMixed
-from jaxcube.golden.comparing.rules._code_rules import Codes, WithinOne, is_fp8
-from jaxcube.golden.comparing.rules._float_rules import Matmul, Scales
-from jaxcube.golden.comparing.rules._nearby import Listing, listing, open_listed
-from jaxcube.golden.comparing.rules._product_rule import Product
-from jaxcube.golden.comparing.rules._rules import Rule, Subject, Tolerance
-from jaxcube.golden.comparing.rules._sums import Sums
+from jaxcube.golden.comparing.rules._codes import Codes, WithinOne, is_fp8
+from jaxcube.golden.comparing.rules._floats import Matmul, Scales
+from jaxcube.golden.comparing.rules._product import Product, Sums
 from jaxcube.golden.files._manifest import MANIFEST, Manifest, Output, flaws, tolerances
 from jaxcube.golden.files._storage import Elements, RawFile
 
@@ -86,16 +95,12 @@ def compare(
     )
     waived = [allow_missing] if isinstance(allow_missing, str) else list(allow_missing)
     limits = tolerances(rtol=rtol, atol=atol, share=share)
-    request = _Request(
-        rule=_chosen_rule(rule, limits, benchmark),
-        limits={"rtol": 0.0, "atol": 0.0} | limits if limits.keys() - {"share"} else limits,
-        benchmark=benchmark,
-        level=one_of("level", level, list(LEVELS)),
-        hf32=hf32,
-        tile=parse_block("tile", tile),
-        core=parse_block("core", core),
-        show=whole("show", show, 0, 100_000),
-    )
+    chosen = _chosen_rule(rule, limits, benchmark)
+    options: dict[str, Any] = {"share": 0.0, "level": one_of("level", level, LEVELS)}
+    options |= {"rtol": 0.0, "atol": 0.0} if limits.keys() - {"share"} else {}
+    options |= limits | ({"hf32": True} if flag("hf32", hf32) else {})
+    blocks = parse_block("tile", tile), parse_block("core", core)
+    request = _Request(chosen, options, benchmark, *blocks, whole("show", show, 0, 100_000))
     if golden is not None:
         if waived:
             raise ValueError("allow_missing names outputs of a folder, and two files were given")
@@ -105,16 +110,14 @@ def compare(
     if any(given is not None for given in (dtype, golden_dtype, shape)):
         raise ValueError("dtype and shape are for two files: a folder's come from its manifest")
     folder = Path(output).parent if Path(output).is_file() else Path(output)
-    return _compare_folder(folder, request, ignore_age, waived)
+    return _compare_folder(folder, request, flag("ignore_age", ignore_age), waived)
 
 
 @dataclasses.dataclass(frozen=True)
 class _Request:
     rule: type[Rule] | None
-    limits: dict[str, float]
+    options: dict[str, Any]  # of the subject, under that rule
     benchmark: Any
-    level: str
-    hf32: bool
     tile: Block
     core: Block
     show: int
@@ -128,13 +131,10 @@ class _Request:
         """The rule that was asked for where it suits, and else `default`."""
         layout, rule = subject.actual.layout, default
         if self.rule and self.rule.suits(layout.dtype):
-            options: dict[str, Any] = {"share": 0.0, **self.limits, "level": self.level}
-            options["hf32"] = self.hf32 or subject.hf32
+            rule, subject = self.rule, copy.replace(subject, **self.options)
             if self.benchmark is not None:
-                options["benchmark"] = open_operand(
-                    "benchmark", self.benchmark, layout.dtype, layout.shape
-                )
-            rule, subject = self.rule, dataclasses.replace(subject, **options)
+                other = open_operand("benchmark", self.benchmark, layout.dtype, layout.shape)
+                subject = copy.replace(subject, benchmark=other)
         if rule is Matmul and is_fp8(layout.dtype):
             rule = Codes
         if sums and rule in (Matmul, Codes):
@@ -163,59 +163,49 @@ def _compare_folder(folder: Path, request: _Request, ignore_age: bool, waived: l
     written = None if ignore_age else (folder / MANIFEST).stat().st_mtime_ns
 
     def check(output: Output) -> Result:
-        actual, golden = _files(folder, manifest, output)
+        found = Listing.of(folder, manifest, output)
+        actual, golden = found.raw(output.path), found.raw(output.golden)
         absent = not os.path.lexists(actual.path)
         if absent and output.name in waived:
             return Result(output.name, "not checked", (f"{actual.path} was not saved",))
-        result = _judge_listed(output.name, folder, manifest, output, actual, golden, request)
+        result = _judge_listed(output.name, found, actual, golden, request)
         if absent and len(names) > 1:
             hint = f"if the kernel does not save it, pass --allow-missing {output.name}"
-            return dataclasses.replace(result, reasons=(*result.reasons, hint))
-        if doubt := _doubt(actual.path, golden.path, written):
-            return dataclasses.replace(result, status="failed", reasons=(doubt, *result.reasons))
-        return result
+            return copy.replace(result, reasons=(*result.reasons, hint))
+        if same_file(actual.path, golden.path):
+            doubt = "is the golden itself"
+        elif written and actual.path.is_file() and actual.path.stat().st_mtime_ns < written:
+            doubt = "is older than the manifest, so it is stale: run the kernel again"
+        else:
+            return result
+        reasons = f"{actual.path} {doubt}", *result.reasons
+        return copy.replace(result, status="failed", reasons=reasons)
 
     with flaws(folder, manifest.files) as problems:
         results = tuple(map(check, manifest.outputs))
         return Report(results, tuple(filter(None, problems)))
 
 
-def _files(folder: Path, manifest: Manifest, output: Output) -> tuple[RawFile, RawFile]:
-    layout = manifest.file(output.golden).numeric
-    return RawFile(folder / output.path, layout), RawFile(folder / output.golden, layout)
-
-
 def _judge_listed(
-    name: str,
-    folder: Path,
-    manifest: Manifest,
-    output: Output,
-    actual: Elements,
-    golden: RawFile,
-    request: _Request,
+    name: str, found: Listing, actual: Elements, golden: RawFile, request: _Request
 ) -> Result:
     """Judge `actual` as that output of the manifest."""
+    folder, manifest, _, output = found
     if not golden.layout.size:
         flaw = wrong_size(actual) if isinstance(actual, RawFile) else None
         return Result(name, "failed", (flaw,)) if flaw else Result(name, "passed", ("it is empty",))
     scales = None
     # The scales in the folder belong to the codes in the folder, and to no others.
     if isinstance(actual, RawFile) and same_file(actual.path, folder / output.path):
-        named = (each for each in manifest.outputs if each.name == output.scales)
-        scales = next((_files(folder, manifest, each) for each in named), None)
-    stored = manifest.file(output.golden).format
-    sides: tuple[Elements, ...] = actual, golden
-    if not any(map(wrong_size, sides)):
-        sides = tuple(as_matrix(side, stored) for side in sides)
-    subject = Subject(
-        sides[0],
-        sides[1],
-        rtol=output.rtol,
-        atol=output.atol,
-        share=output.share if output.rule == Tolerance.name else 0.0,
-        hf32=bool(manifest.options.get("hf32")),
-        scales=None if not scales or any(map(wrong_size, scales)) else scales,
-    )
+        for each in (each for each in manifest.outputs if each.name == output.scales):
+            scales = tuple(map(Listing.of(folder, manifest, each).raw, (each.path, each.golden)))
+    ours: Elements = golden
+    if not any(map(wrong_size, (actual, golden))):
+        actual, ours = (as_matrix(side, found.file.format) for side in (actual, golden))
+    share = output.share if output.rule == Tolerance.name else 0.0
+    hf32 = bool(manifest.options.get("hf32"))
+    scales = None if not scales or any(map(wrong_size, scales)) else scales
+    subject = Subject(actual, ours, output.rtol, output.atol, share, hf32, scales=scales)
     default = RULES.get(output.rule)
     if not (default and default.suits(golden.layout.dtype)):
         raise ValueError(f"the manifest's rule {output.rule!r} is no rule for {golden.layout}")
@@ -223,25 +213,15 @@ def _judge_listed(
         default = Scales
     # An rtol is meant for the scales; on their codes it would amount to `exact`.
     if request.rule is Tolerance and golden.layout.packed:
-        request = dataclasses.replace(request, rule=None)
+        request = copy.replace(request, rule=None)
     rule = request.bind(default, subject, Sums.of(folder, manifest, golden))
-    result = judge(
-        name, rule, request.tile or output.tile, request.core or output.core, request.show
-    )
+    blocks = request.tile or output.tile, request.core or output.core
+    result = judge(name, rule, *blocks, request.show)
     if result.status == "passed" and result.differing and output.rule != Rule.name:
-        return dataclasses.replace(result, reasons=(_TRY_EXACT,))
+        return copy.replace(result, reasons=(_TRY_EXACT,))
     if result.mismatches and result.status == "failed" and not result.faults:
-        return dataclasses.replace(result, faults=misread_input(folder, manifest, sides[0]))
+        return copy.replace(result, faults=misread_input(folder, manifest, actual))
     return result
-
-
-def _doubt(output: Path, golden: Path, written: int | None) -> str | None:
-    """Why a file may not be what a kernel made of these inputs."""
-    if same_file(output, golden):
-        return f"{output} is the golden itself"
-    if written and output.is_file() and output.stat().st_mtime_ns < written:
-        return f"{output} is older than the manifest, so it is stale: run the kernel again"
-    return None
 
 
 def _compare_pair(
@@ -260,27 +240,18 @@ def _compare_pair(
         output, golden, name = golden, output, str(golden) if is_path(golden) else "output"
         dtype, golden_dtype = (dtype, None) if golden_dtype is None else (golden_dtype, dtype)
     if found and (pair := open_listed(output, found, dtype, golden_dtype, request.rule is None)):
-        return _compare_listed(name, found, *pair, request)
+        request.check_suits([pair[1].layout.dtype])
+        # A rule that consults the inputs needs them to be those that the golden was made from.
+        consults = request.rule in (None, Matmul, Codes) and Sums.of(*found[:2], pair[1])
+        with flaws(found.folder, found.manifest.files if consults else ()) as problems:
+            result = _judge_listed(name, found, *pair, request)
+            return Report((result,), tuple(filter(None, problems)))
     actual, expected = open_pair(output, golden, dtype, golden_dtype, sizes)
-    if actual.layout.shape != expected.layout.shape:
+    if actual.layout.shape != expected.layout.shape or not actual.layout.size:
         reason = f"the output is {actual.layout}, and the golden is {expected.layout}"
+        reason = reason if expected.layout.size else "there is nothing to compare"
         return Report((Result(name, "failed", (reason,)),))
-
-    if not actual.layout.size:
-        return Report((Result(name, "failed", ("there is nothing to compare",)),))
     request.check_suits([actual.layout.dtype])
     exact = not Matmul.suits(actual.layout.dtype) or (found and found.output.rule == Rule.name)
     rule = request.bind(Rule if exact else Matmul, Subject(actual, expected))
     return Report((judge(name, rule, request.tile, request.core, request.show),))
-
-
-def _compare_listed(
-    name: str, found: Listing, actual: Elements, golden: RawFile, request: _Request
-) -> Report:
-    request.check_suits([golden.layout.dtype])
-    folder, manifest = found.folder, found.manifest
-    # A rule that consults the inputs needs them to be those that the golden was made from.
-    consults = request.rule in (None, Matmul, Codes) and Sums.of(folder, manifest, golden)
-    with flaws(folder, manifest.files if consults else ()) as problems:
-        result = _judge_listed(name, folder, manifest, found.output, actual, golden, request)
-        return Report((result,), tuple(filter(None, problems)))

@@ -65,7 +65,8 @@ class Errors:
     non_finite: int = 0
     max_absolute: float = 0.0
     max_relative: float = 0.0
-    worst: int | None = None  # the flat index of the largest absolute error
+    # The flat index of the largest absolute error, if there is one.
+    worst: np.ndarray = dataclasses.field(default_factory=lambda: np.empty(0, np.int64))
     _relative_sum: float = 0.0
     _square_sum: float = 0.0
 
@@ -77,7 +78,7 @@ class Errors:
         self.non_finite += found.index.size - finite.index.size
         if finite.error.max(initial=0) > self.max_absolute:
             self.max_absolute = float(finite.error.max())
-            self.worst = int(finite.index[finite.error.argmax()])
+            self.worst = finite.index[[finite.error.argmax()]]
         relative = finite.relative
         self.max_relative = max(self.max_relative, float(relative.max(initial=0)))
         self._relative_sum += float(relative.sum())
@@ -90,3 +91,16 @@ class Errors:
     @property
     def rms(self) -> float:
         return math.sqrt(self._square_sum / self.count)
+
+
+def thinned(*indices: np.ndarray, size: int = 512) -> np.ndarray:
+    """The indices with the smallest hashes: an even sample, whatever order they came in."""
+    if (index := np.concatenate(indices)).size <= size:
+        return index
+    hashes = hashed(index)
+    return index[hashes < np.partition(hashes, size)[size]]
+
+
+def hashed(numbers: np.ndarray) -> np.ndarray:
+    """Of 64-bit integers."""
+    return (numbers + 1).view(np.uint64) * np.uint64(0x9E3779B97F4A7C15)

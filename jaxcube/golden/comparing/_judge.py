@@ -7,7 +7,7 @@ from jaxcube.golden.comparing._differences import Errors
 from jaxcube.golden.comparing._report import Mismatch, Result
 from jaxcube.golden.comparing.diagnosis._diagnose import diagnose, diagnose_size
 from jaxcube.golden.comparing.diagnosis._evidence import Evidence
-from jaxcube.golden.comparing.rules._rules import Rule, Subject
+from jaxcube.golden.comparing.rules._base import Rule, Subject
 from jaxcube.golden.files._manifest import size_flaw
 from jaxcube.golden.files._storage import WINDOW, Elements, RawFile, is_float, spans, wide
 
@@ -46,9 +46,7 @@ def judge(name: str, rule: Rule, tile: Block, core: Block, show: int) -> Result:
         mean_relative_error=errors.mean_relative,
         rms_error=errors.rms,
         first=_mismatches(rule.subject, evidence.first[:show]),
-        worst=None
-        if errors.worst is None
-        else _mismatches(rule.subject, np.array([errors.worst]))[0],
+        worst=next(iter(_mismatches(rule.subject, errors.worst)), None),
         map=evidence.map,
     )
 
@@ -61,13 +59,6 @@ def wrong_size(source: Elements | None) -> str | None:
 
 def _mismatches(subject: Subject, index: np.ndarray) -> tuple[Mismatch, ...]:
     sides = (source.take(index) for source in (subject.actual, subject.golden))
-    actual, golden = ((wide(side) if is_float(side.dtype) else side).tolist() for side in sides)
-    return tuple(
-        map(
-            Mismatch,
-            map(subject.golden.layout.coordinate, index.tolist()),
-            actual,
-            golden,
-            strict=True,
-        )
-    )
+    values = ((wide(side) if is_float(side.dtype) else side).tolist() for side in sides)
+    places = map(subject.golden.layout.coordinate, index.tolist())
+    return tuple(map(Mismatch, places, *values, strict=True))

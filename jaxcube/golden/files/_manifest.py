@@ -11,9 +11,10 @@ from typing import Any, Self
 
 import numpy as np
 
+from jaxcube.core.arguments import one_of
 from jaxcube.core.dtypes import UINT8, parse_dtype
 from jaxcube.core.files import inside
-from jaxcube.golden._arguments import one_of, parse_block, parse_shape, whole
+from jaxcube.golden._arguments import parse_block, parse_shape, whole
 from jaxcube.golden.files._checksums import checksums
 from jaxcube.golden.files._storage import Layout
 

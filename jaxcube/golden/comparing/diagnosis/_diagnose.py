@@ -7,14 +7,16 @@ from collections.abc import Iterator
 import ml_dtypes
 import numpy as np
 
-from jaxcube.core.dtypes import bit_width
-from jaxcube.core.integers import round_up
+from jaxcube.core.dtypes import bit_width, c0
+from jaxcube.core.integers import ceil_div, round_up
 from jaxcube.golden.comparing._differences import differences
+from jaxcube.golden.comparing._fractals import as_matrix
 from jaxcube.golden.comparing._report import Fault
+from jaxcube.golden.comparing._sides import recast
 from jaxcube.golden.comparing.diagnosis._evidence import Evidence
 from jaxcube.golden.comparing.diagnosis._locate import locate, unwritten_tail
-from jaxcube.golden.comparing.rules._rules import Rule, Subject
-from jaxcube.golden.files._storage import Layout, RawFile, bits, is_float, wide
+from jaxcube.golden.comparing.rules._base import Rule, Subject
+from jaxcube.golden.files._storage import InMemory, Layout, RawFile, bits, is_float, wide
 
 _PROBES = 512
 
@@ -39,12 +41,12 @@ def diagnose_size(rule: Rule) -> list[Fault]:
     actual = rule.subject.actual
     if not (isinstance(actual, RawFile) and actual.path.is_file()):
         return []
-    for width, padded in _nz_layouts(actual.layout):
+    for padded in _nz_layouts(actual.layout):
         if padded.nbytes == actual.path.stat().st_size:
             probe = _Probe(rule, np.empty(0, np.int64))
-            values = dataclasses.replace(actual, layout=padded).take(probe.nz_index(width))
+            values = probe.as_nz(padded)
             if probe.wrong(values) * 20 <= probe.index.size and probe.golden.any():
-                return [_nz_fault(width)]
+                return [_nz_fault(padded)]
     return []
 
 
@@ -66,21 +68,16 @@ class _Probe:
         found = differences(range(values.size), values, self.golden)
         return int(self.rule.beyond_allowed(found).sum())
 
-    def nz_index(self, width: int) -> np.ndarray:
-        rows, columns = self.layout.shape[-2:]
-        matrix, row, column = self._places()
-        height = round_up(rows, 16)
-        within = (column // width * height + row) * width + column % width
-        return matrix * height * round_up(columns, width) + within
+    def as_nz(self, stored: Layout) -> np.ndarray:
+        """The output's values, if it is stored in those fractals."""
+        matrices = as_matrix(recast(self.rule.subject.actual, stored), "NZ")
+        place = np.unravel_index(self.index, self.layout.shape)
+        return matrices.take(np.ravel_multi_index(place, matrices.layout.shape))
 
     def transposed_index(self) -> np.ndarray:
         rows, columns = self.layout.shape[-2:]
-        matrix, row, column = self._places()
+        matrix, row, column = np.unravel_index(self.index, (self.layout.size, rows, columns))
         return (matrix * columns + column) * rows + row
-
-    def _places(self) -> tuple[np.ndarray, ...]:
-        rows, columns = self.layout.shape[-2:]
-        return self.index // (rows * columns), self.index // columns % rows, self.index % columns
 
 
 def _whole_file_faults(probe: _Probe) -> Iterator[Fault]:
@@ -98,9 +95,10 @@ def _whole_file_faults(probe: _Probe) -> Iterator[Fault]:
         yield Fault("nibbles", "swapped nibbles: the even index belongs in the low four bits")
     if len(layout.shape) > 1 and explains(probe.read(probe.transposed_index())):
         yield Fault("transposed", "transposed result: the last two axes are exchanged")
-    for width, padded in _nz_layouts(layout):
-        if padded.size == layout.size and explains(probe.read(probe.nz_index(width))):
-            yield _nz_fault(width)
+    plain = isinstance(probe.rule.subject.actual, RawFile | InMemory)
+    for padded in _nz_layouts(layout):
+        if padded.size == layout.size and plain and explains(probe.as_nz(padded)):
+            yield _nz_fault(padded)
     if factor := _constant_factor(probe, wide(actual)):
         yield Fault("factor", f"constant factor: the output is {factor:.6g} times the golden")
     if is_float(layout.dtype) and explains((1 / wide(actual)).astype(layout.dtype)):
@@ -125,19 +123,18 @@ def _with_nibbles_swapped(probe: _Probe, actual: np.ndarray) -> np.ndarray | Non
     return (raw << 4 | raw >> 4).view(layout.dtype)
 
 
-def _nz_layouts(layout: Layout) -> Iterator[tuple[int, Layout]]:
-    """The widths that a fractal may have, each with the padded tensor."""
+def _nz_layouts(layout: Layout) -> Iterator[Layout]:
+    """The tensor in fractals of each width that they may have."""
     if len(layout.shape) > 1 and not layout.guard:
         *batch, rows, columns = layout.shape
-        for width in dict.fromkeys((16, 256 // bit_width(layout.dtype))):
-            yield (
-                width,
-                Layout(layout.dtype, (*batch, round_up(rows, 16), round_up(columns, width))),
-            )
+        for width in dict.fromkeys((16, c0(layout.dtype))):
+            grid = ceil_div(columns, width), ceil_div(rows, 16)
+            yield Layout(layout.dtype, (*batch, *grid, 16, width))
 
 
-def _nz_fault(width: int) -> Fault:
-    return Fault("nz", f"NZ result: the output is stored in 16x{width} fractals, the golden as ND")
+def _nz_fault(stored: Layout) -> Fault:
+    fractals = f"16x{stored.shape[-1]} fractals"
+    return Fault("nz", f"NZ result: the output is stored in {fractals}, the golden as ND")
 
 
 def _constant_factor(probe: _Probe, actual: np.ndarray) -> float | None:

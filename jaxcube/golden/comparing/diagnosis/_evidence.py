@@ -7,11 +7,10 @@ from typing import Self
 import numpy as np
 
 from jaxcube.core.integers import ceil_div
+from jaxcube.golden.comparing._differences import thinned
 from jaxcube.golden.files._storage import Layout, quick_divmod
 
 _MAP_CELLS = 1 << 18
-_SAMPLE = 512
-_GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,24 +82,11 @@ class Evidence:
         self.in_guard += index.size - inside.size
         if not inside.size:
             return
-        self.sample = thinned(np.concatenate([self.sample, thinned(inside)]))
+        self.sample = thinned(self.sample, inside)
         rows, columns = quick_divmod(inside, self.layout.matrix[1])
         for tally in (self.map, self.tiles, self.cores):
             if tally:
                 tally.add(rows, columns)
-
-
-def thinned(index: np.ndarray, size: int = _SAMPLE) -> np.ndarray:
-    """The indices with the smallest hashes: an even sample, whatever order they came in."""
-    if index.size <= size:
-        return index
-    hashes = hashed(index)
-    return index[hashes < np.partition(hashes, size)[size]]
-
-
-def hashed(numbers: np.ndarray) -> np.ndarray:
-    """Of 64-bit integers."""
-    return (numbers + 1).view(np.uint64) * _GOLDEN_RATIO
 
 
 def _grid(matrix: tuple[int, ...], block: tuple[int, ...]) -> tuple[int, ...]:

@@ -1,25 +1,15 @@
 """The three versions of the CANN operator precision standard, as rules."""
 
-import dataclasses
+import collections
 
 import ml_dtypes
 import numpy as np
 
 from jaxcube.golden.comparing._differences import Differences, Errors, differences
-from jaxcube.golden.comparing.rules._rules import FloatRule, Subject, read_window
+from jaxcube.golden.comparing.rules._base import FloatRule, Subject, read_window
 from jaxcube.golden.files._storage import wide
 
-
-@dataclasses.dataclass(frozen=True)
-class _Limits:
-    threshold: float
-    rtol: float
-    atol: float
-    cap: float
-    small_value: float
-    small_error: float
-
-
+_Limits = collections.namedtuple("_Limits", "threshold rtol atol cap small_value small_error")
 # From the CANN operator precision standard (hicann/opbase, docs/*/ops_precision_standard).
 _LIMITS = {
     "float16": _Limits(2**-10, 2**-9, 2**-9, 0.1, 2**-11, 2**-16),
@@ -117,14 +107,10 @@ class CannDual(_Cann):
     def objections(self, errors: Errors, mismatches: int) -> list[str]:
         reasons = super().objections(errors, mismatches)
         ours, theirs = ((each.max_relative, each.mean_relative, each.rms) for each in self.errors)
-        figures = zip(
-            ("MARE", "MERE", "RMSE"), ours, theirs, LEVELS[self.subject.level], strict=True
-        )
-        for name, our, their, limit in figures:
-            if our > limit * their:
-                reasons.append(
-                    f"{name} is {our:.3g}, over {limit} times the benchmark's {their:.3g}"
-                )
+        names, limits = ("MARE", "MERE", "RMSE"), LEVELS[self.subject.level]
+        for name, own, other, n in zip(names, ours, theirs, limits, strict=True):
+            if own > n * other:
+                reasons.append(f"{name} is {own:.3g}, over {n} times the benchmark's {other:.3g}")
         if self.small[0] > 2 * max(self.small[1], 1):
             reasons.append(
                 f"{self.small[0]} small values are off, over twice the benchmark's {self.small[1]}"

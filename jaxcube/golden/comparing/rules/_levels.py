@@ -36,27 +36,15 @@ class Levels:
     def __call__(self, index: np.ndarray) -> np.ndarray:
         rows, columns = self.golden.layout.matrix
         levels = np.zeros(index.size)  # which the guard keeps
-        done, inside = 0, index.searchsorted(rows * columns)
-        while done < inside:
-            first = int(index[done]) // columns * self.down // rows * self.across
-            band = self._extents(first)[0]
-            part = slice(done, done := int(index.searchsorted(band.stop * columns)))
-            row, column = quick_divmod(index[part] - band.start * columns, columns)
-            if self.across == 1:
-                levels[part] = self._within(first, row, column)
-                continue
-            strips = column * self.across // columns
-            order = np.argsort(strips, kind="stable")
-            for here in np.split(order, np.flatnonzero(np.diff(strips[order])) + 1):
-                tile = first + int(strips[here[0]])
-                left = self._extents(tile)[1].start
-                levels[part][here] = self._within(tile, row[here], column[here] - left)
+        row, column = quick_divmod(index[: index.searchsorted(rows * columns)], columns)
+        tiles = row * self.down // rows * self.across + column * self.across // columns
+        order = np.argsort(tiles, kind="stable")
+        for here in np.split(order, np.flatnonzero(np.diff(tiles[order])) + 1)[: row.size]:
+            tile = int(tiles[here[0]])
+            (by_row, by_column, by_block), (band, strip) = self._fit(tile), self._extents(tile)
+            i, j = row[here] - band.start, column[here] - strip.start
+            levels[here] = by_row[i] * by_column[j] * by_block[i // _BLOCK, j // _BLOCK]
         return levels
-
-    def _within(self, tile: int, row: np.ndarray, column: np.ndarray) -> np.ndarray:
-        by_row, by_column, by_block = self._fit(tile)
-        block = row // _BLOCK * by_block.shape[1] + column // _BLOCK
-        return by_row.take(row) * by_column.take(column) * by_block.take(block)
 
     def _extents(self, tile: int) -> list[range]:
         """Tiles are of even size, so that none is a sliver."""

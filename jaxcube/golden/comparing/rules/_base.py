@@ -7,7 +7,7 @@ import ml_dtypes
 import numpy as np
 
 from jaxcube.golden.comparing._differences import Differences, Errors, differences
-from jaxcube.golden.files._storage import Elements, RawFile, is_float
+from jaxcube.golden.files._storage import WINDOW, Elements, RawFile, is_float
 
 E8M0 = np.dtype(ml_dtypes.float8_e8m0fnu)
 FP4 = np.dtype(ml_dtypes.float4_e2m1fn)
@@ -25,18 +25,20 @@ class Subject:
     hf32: bool = False
     level: str = "L0"
     benchmark: Elements | None = None
-    scales: tuple[Elements, Elements] | None = None  # of FP4 codes: the kernel's and the golden
+    scales: tuple[Elements, ...] | None = None  # of FP4 codes: the kernel's and the golden
 
 
 class Rule:
     """Judges one output, window by window. This base is `exact`."""
 
     name: ClassVar[str] = "exact"
-    step = 1  # windows are a multiple of this many elements
 
     def __init__(self, subject: Subject) -> None:
         self.subject = subject
         self.dtype = subject.actual.layout.dtype
+        columns = subject.actual.layout.matrix[1]
+        self.step = columns if columns <= WINDOW else 1  # windows hold a multiple of this many
+        self.failed = False  # for a rule that stops some of its work at the first mismatch
         self.sample = np.empty(0, np.int64)  # of the elements that differ, if the rule keeps one
 
     @staticmethod
@@ -76,12 +78,11 @@ def read_window(window: range, *sources: Elements) -> list[np.ndarray]:
 
 
 def _same_packed_bytes(window: range, actual: Elements, golden: Elements) -> bool:
-    if not (isinstance(actual, RawFile) and isinstance(golden, RawFile)):
+    layout = actual.layout
+    if not (layout.packed and isinstance(actual, RawFile) and isinstance(golden, RawFile)):
         return False
-    if not actual.layout.packed or actual.layout != golden.layout:
-        return False
-    first, last = (actual.layout.nibble(index) // 2 for index in (window[0], window[-1]))
-    return np.array_equal(actual.read(first, last + 1), golden.read(first, last + 1))
+    span = layout.nibble(window[0]) // 2, layout.nibble(window[-1]) // 2 + 1
+    return layout == golden.layout and np.array_equal(actual.read(*span), golden.read(*span))
 
 
 class Tolerance(Rule):

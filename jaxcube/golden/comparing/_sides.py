@@ -1,20 +1,22 @@
-"""The two sides of a comparison without a manifest: raw files, .npy files or arrays."""
+"""Opens an output and its golden: raw files, .npy files or arrays, and any manifest nearby."""
 
+import contextlib
 import dataclasses
 import math
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from jaxcube.core.dtypes import bit_width, parse_dtype
-from jaxcube.core.host import to_numpy
 from jaxcube.core.integers import ceil_div
+from jaxcube.golden.files._manifest import FORMAT, MANIFEST, File, Manifest, Output, size_flaw
 from jaxcube.golden.files._npy import open_npy
 from jaxcube.golden.files._storage import Elements, InMemory, Layout, RawFile, is_float, nibbles
 
 Sizes = tuple[int, ...] | None
+_DEPTH = 3  # folders above a file in which its manifest may lie
 
 
 def absence(output: Any, golden: Any) -> str | None:
@@ -66,7 +68,7 @@ def open_operand(
         dtype = own if issubclass(likely.type, np.floating) else likely
     if dtype is not None and dtype != own:
         if _are_bits(own, dtype):
-            held = _recast(held, Layout(dtype, held.layout.shape))
+            held = recast(held, Layout(dtype, held.layout.shape))
         elif _packs(dtype) and own.kind in "iu":
             held = _unpacked(held, dtype, shape)
         else:
@@ -75,18 +77,19 @@ def open_operand(
         return held
     if math.prod(shape) != held.layout.size:
         raise ValueError(f"{name} is {held.layout}, which does not fit the shape {list(shape)}")
-    return _recast(held, Layout(held.layout.dtype, shape))
+    return recast(held, Layout(held.layout.dtype, shape))
 
 
 def _are_bits(stored: np.dtype, meant: np.dtype) -> bool:
     return stored.kind in "iu" and is_float(meant) and bit_width(stored) == bit_width(meant)
 
 
-def _recast(held: Any, layout: Layout) -> Elements:
+def recast(held: Any, layout: Layout) -> Elements:
     """The same bytes under another dtype or shape."""
     if isinstance(held, RawFile):
         return dataclasses.replace(held, layout=layout)
-    return InMemory(to_numpy(held.array).view(layout.dtype).reshape(layout.shape))
+    values = held.elements(0, held.layout.size)
+    return InMemory(values.view(layout.dtype).reshape(layout.shape))
 
 
 def _unpacked(held: Elements, dtype: np.dtype, shape: Sizes) -> InMemory:
@@ -118,3 +121,74 @@ def _size(source: Any) -> int:
     if not is_path(source):
         return source.nbytes
     return Path(source).stat().st_size if Path(source).is_file() else 0
+
+
+class Listing(NamedTuple):
+    """A golden as its manifest lists it, and the output that is judged against it."""
+
+    folder: Path
+    manifest: Manifest
+    file: File
+    output: Output
+
+    def raw(self, path: str) -> RawFile:
+        return RawFile(self.folder / path, self.file.numeric)
+
+    @classmethod
+    def of(cls, folder: Path, manifest: Manifest, output: Output) -> Self:
+        return cls(folder, manifest, manifest.file(output.golden), output)
+
+
+def listing(source: Any) -> Listing | None:
+    """That of a golden, through links too. Any other file, or an array, has none."""
+    if not is_path(source) or not Path(source).is_file():
+        return None
+    path = Path(source)
+    for folder in (*path.absolute().parents[:_DEPTH], *path.resolve().parents[:_DEPTH]):
+        if not (manifest := _manifest_in(folder)):
+            continue
+        for file in manifest.files:
+            listed = file.role == "golden" and same_file(folder / file.path, path)
+            if listed and not size_flaw(path, file.numeric):
+                # W4A8 has a second golden, of its one output before the last rounding.
+                own = (output for output in manifest.outputs if output.golden == file.path)
+                return Listing(folder, manifest, file, next(own, manifest.outputs[0]))
+    return None
+
+
+def open_listed(
+    output: Any,
+    found: Listing,
+    dtype: np.dtype | None,
+    golden_dtype: np.dtype | None,
+    default_rule: bool,
+) -> tuple[Elements, RawFile] | None:
+    """Both sides as the manifest lays them out, or None if the output is something else.
+
+    The default rule is that of the manifest's dtype, whatever the user calls the same bytes.
+    """
+    # Against a golden from before the last rounding, the output's own is the one that it can equal.
+    for file in (found.file, found.manifest.file(found.output.golden)):
+        layout, golden = file.numeric, RawFile(found.folder / file.path, file.numeric)
+        if not default_rule and {dtype, golden_dtype} - {None, layout.dtype}:
+            continue
+        if is_raw(output):
+            if not size_flaw(Path(output), layout):
+                return RawFile(Path(output), layout), golden
+            continue
+        with contextlib.suppress(TypeError, ValueError):
+            shape = (layout.size,) if layout.guard else layout.shape
+            return open_operand("output", output, layout.dtype, shape), golden
+    if is_raw(output) and dtype is None:  # to be failed for its size
+        return RawFile(Path(output), layout), golden
+    return None
+
+
+def _manifest_in(folder: Path) -> Manifest | None:
+    """Another tool's manifest is passed over. One of ours that is damaged raises."""
+    try:
+        with open(folder / MANIFEST, "rb") as file:
+            ours = FORMAT.encode() in file.read(1 << 20)
+    except OSError:
+        return None
+    return Manifest.read(folder) if ours else None

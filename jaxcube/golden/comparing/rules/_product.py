@@ -1,4 +1,4 @@
-"""Works out single elements of a float matmul again, from the inputs in its folder.
+"""What the rules `matmul` and `codes` mean for a float matmul whose inputs are at hand.
 
 A right result is the rounding of a value near the exact sum. How near follows from the element's
 own terms, so this holds for rows of any size and for sums that cancel.
@@ -9,23 +9,98 @@ import itertools
 import math
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Self
 
 import ml_dtypes
 import numpy as np
 
-from jaxcube.golden.comparing.rules._levels import ROUNDOFF
+from jaxcube.golden.comparing._differences import Differences, Errors, thinned
+from jaxcube.golden.comparing.rules._base import Rule, Subject
+from jaxcube.golden.comparing.rules._bias import Bias
+from jaxcube.golden.comparing.rules._levels import ROUNDOFF, Levels
 from jaxcube.golden.files._manifest import Manifest, size_flaw
 from jaxcube.golden.files._storage import WINDOW, RawFile, bits, is_float, quick_divmod, spans, wide
 
+_TERMS = 1 << 21  # that the sample may cost
+_FIRST_BATCH, _BATCH = 16, 2048  # elements; a wrong kernel is found out in the first
 _TINY = 2.0**-126
 _LANES = 16
 _HF32_BITS = (11, 10)  # by chip
 _SCALE_MASKS = (0xFFFFFFFF, 0xFFFFE000)  # a chip may cut its scale to 19 bits
 
 
-@dataclasses.dataclass(frozen=True)
-class Recomputed:
+class Product(Rule):
+    """Each value is the rounding of a float32 sum of its terms, in some order.
+
+    Working out every element would cost as much as the golden did. So that is done for those that
+    look too far off, and for an even sample of the others that differ.
+    """
+
+    def __init__(self, subject: Subject, sums: Sums, name: str) -> None:
+        super().__init__(subject)
+        self.sums, self.title = sums, name
+        self.levels = Levels(subject.golden)
+        # In a narrower type, the sample shows any bias that matters.
+        self.bias = Bias(self.dtype, self.levels) if self.dtype == np.float32 else None
+        self.noise = 4 * ROUNDOFF * (math.sqrt(sums.k) + 2)
+        self.sample_size = min(max(_TERMS // sums.k, 64), 4096)
+        self.sums_lean = False
+
+    def __str__(self) -> str:
+        return f"{self.title} (against the sums of the inputs)"
+
+    def allowed(self, golden: np.ndarray) -> np.ndarray | float:
+        """One step of the output's type, and the usual error of a sum of that size."""
+        if not is_float(self.dtype):
+            return 1.0
+        info = ml_dtypes.finfo(self.dtype)
+        size = np.abs(golden)
+        return float(info.eps) * np.maximum(size, float(info.smallest_normal)) + self.noise * size
+
+    def mismatches(self, found: Differences) -> np.ndarray:
+        wrong = self.beyond_allowed(found)
+        if is_float(self.dtype) and (far := np.flatnonzero(wrong & np.isfinite(found.error))).size:
+            room = self.allowed(found.golden[far]) + self.noise * self.levels(found.index[far])
+            wrong[far] = found.error[far] > room
+        suspects = np.flatnonzero(wrong)
+        for batch in np.split(suspects, range(_FIRST_BATCH, suspects.size, _BATCH)):
+            if batch.size and not self.failed:
+                sides = found.index[batch], found.actual[batch], found.golden[batch]
+                wrong[batch] = ~self.sums.recompute(*sides).output_fits
+                self.failed = bool(wrong[batch].any())
+        if not self.failed:
+            self.sample = thinned(self.sample, found.index[found.error > 0], size=self.sample_size)
+            if self.bias:
+                self.bias.add(found)
+        return wrong
+
+    def late_mismatches(self) -> np.ndarray:
+        if self.failed or not self.sample.size:
+            return super().late_mismatches()
+        sides = self.subject.actual.take(self.sample), self.subject.golden.take(self.sample)
+        found = self.sums.recompute(self.sample, *map(wide, sides))
+        self.sums_lean = _lean(found)
+        return self.sample[found.golden_fits & ~found.output_fits]
+
+    def objections(self, errors: Errors, mismatches: int) -> list[str]:
+        if mismatches and not self.failed:
+            return [
+                f"{mismatches} of {self.sample.size} differing elements that were worked out again "
+                "are not their sum rounded to nearest"
+            ]
+        if mismatches or self.sums_lean or not self.bias:
+            return super().objections(errors, mismatches)
+        return self.bias.objections()
+
+
+def _lean(found: Recomputed) -> bool:
+    """Whether float32 sums of these inputs have a bias of their own, as very long ones do."""
+    higher = np.sign(np.nan_to_num(found.in_order))
+    nets = higher.sum(), (higher * np.sign(np.nan_to_num(found.exact))).sum()
+    return bool(max(map(abs, nets)) > np.count_nonzero(higher) / 2 > 8)
+
+
+class Recomputed(NamedTuple):
     """For each element: whether the inputs allow the output's value, and the golden's.
 
     `in_order` is the error of a float32 sum from first term to last, which shows what bias an
@@ -74,11 +149,8 @@ class Sums:
             and all(abs(each or 0) < 2**128 for each in (scale, offset))
             and not any(size_flaw(file.path, file.layout) for file in (a, b, bias) if file)
         )
-        if not usable:
-            return None
-        return cls(
-            a, b, bias, transpose_a, transpose_b, hf32, scale, offset or 0, golden.layout.dtype
-        )
+        flags = transpose_a, transpose_b, hf32
+        return cls(a, b, bias, *flags, scale, offset or 0, golden.layout.dtype) if usable else None
 
     @property
     def k(self) -> int:
@@ -100,7 +172,7 @@ class Sums:
                 readings.append(Recomputed(fits[0], fits[1], exact, in_order))
         best = max(readings, key=lambda reading: reading.golden_fits.sum())
         alike = [each for each in readings if each.golden_fits.sum() == best.golden_fits.sum()]
-        return dataclasses.replace(best, output_fits=np.any([r.output_fits for r in alike], axis=0))
+        return best._replace(output_fits=np.any([r.output_fits for r in alike], axis=0))
 
     def _scales(self) -> list[float]:
         word = bits(np.array([1 if self.scale is None else self.scale], np.float32))
@@ -131,14 +203,13 @@ class Sums:
             single = np.cumsum(single, axis=1)
             exact, running = partial[:, -1], single[:, -1]
             peak = np.maximum(peak, np.abs(partial).max(axis=1))
-            drift = np.fmax(
-                drift, np.abs(np.nan_to_num(single - partial, posinf=0, neginf=0)).max(1)
-            )
+            lag = np.nan_to_num(single - partial, posinf=0, neginf=0)
+            drift = np.maximum(drift, np.abs(lag).max(axis=1))
             squares += np.einsum("ij,ij->i", terms, terms)
             count += np.count_nonzero(terms, axis=1)
             flushed += subnormal
-            for lane in range(min(_LANES, terms.shape[1])):
-                lanes[:, lane] += terms[:, lane::_LANES].sum(axis=1)
+            padded = np.pad(terms, ((0, 0), (0, -terms.shape[1] % _LANES)))
+            lanes += padded.reshape(index.size, -1, _LANES).sum(axis=1)
         reach = np.sqrt(squares) + peak + np.abs(lanes).sum(axis=1) / 2
         # Products of 16-bit values are exact, so one such term alone leaves no room at all.
         roundings = np.maximum(count - (self.a.layout.dtype != np.float32), 0)
@@ -173,9 +244,8 @@ def _operand(
             extent = range(lines[start], lines[stop - 1] + 1)
             for band in spans(len(ks), WINDOW // len(extent)):
                 block = file.read_block(ks[band.start : band.stop], extent)
-                values[start:stop, band.start : band.stop] = block[
-                    :, lines[start:stop] - extent[0]
-                ].T
+                picked = block[:, lines[start:stop] - extent[0]]
+                values[start:stop, band.start : band.stop] = picked.T
     else:
         file.read_runs(lines * file.layout.shape[1] + ks.start, values)
     if kept is None:

@@ -3,13 +3,10 @@
 import ml_dtypes
 import numpy as np
 
-from jaxcube.golden.comparing._differences import Differences, Errors
-from jaxcube.golden.comparing.diagnosis._evidence import thinned
-from jaxcube.golden.comparing.rules._bias import Bias
+from jaxcube.golden.comparing._differences import Differences, Errors, thinned
+from jaxcube.golden.comparing.rules._base import FloatRule, Subject, Tolerance
+from jaxcube.golden.comparing.rules._bias import Bias, Signs, Variety, one_sided
 from jaxcube.golden.comparing.rules._levels import CANCELLATION, Levels
-from jaxcube.golden.comparing.rules._rules import FloatRule, Subject, Tolerance
-from jaxcube.golden.comparing.rules._signs import Signs, Variety, one_sided
-from jaxcube.golden.files._storage import WINDOW
 
 
 class Matmul(FloatRule):
@@ -19,13 +16,10 @@ class Matmul(FloatRule):
 
     def __init__(self, subject: Subject) -> None:
         super().__init__(subject)
-        layout = subject.actual.layout
-        self.step = layout.matrix[1] if layout.matrix[1] <= WINDOW else 1
         self.levels = Levels(subject.golden)
         self.bias = Bias(self.dtype, self.levels)
         info = ml_dtypes.finfo(self.dtype)
         self.eps, self.smallest = float(info.eps), float(info.smallest_normal)
-        self.failed = False
 
     def allowed(self, golden: np.ndarray) -> np.ndarray:
         """Without their places, the values given stand in for each other's neighbours."""
@@ -43,7 +37,7 @@ class Matmul(FloatRule):
         self.failed |= bool(wrong.any())
         if found.index.size and not self.failed:
             self.bias.add(found)
-            self.sample = thinned(np.concatenate([self.sample, found.index]))
+            self.sample = thinned(self.sample, found.index)
         return wrong
 
     def suspects(self, found: Differences) -> np.ndarray:

@@ -5,15 +5,12 @@ import math
 import ml_dtypes
 import numpy as np
 
-from jaxcube.golden.comparing._differences import Differences, Errors, differences
-from jaxcube.golden.comparing.diagnosis._evidence import hashed, thinned
-from jaxcube.golden.comparing.rules._bias import Bias
+from jaxcube.golden.comparing._differences import Differences, Errors, differences, hashed, thinned
+from jaxcube.golden.comparing.rules._base import E8M0, FP4, FloatRule, Rule, Subject, read_window
+from jaxcube.golden.comparing.rules._bias import Bias, lopsided, one_sided, signs
 from jaxcube.golden.comparing.rules._levels import CANCELLATION, Levels
-from jaxcube.golden.comparing.rules._rules import E8M0, FP4, FloatRule, Rule, Subject, read_window
-from jaxcube.golden.comparing.rules._signs import lopsided, one_sided, signs
 from jaxcube.golden.files._storage import WINDOW, bits, is_float, wide
 
-_FP4_MAGNITUDES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
 _FP4_BLOCK = 32
 _VOTERS = 4096  # tokens whose signs are kept
 
@@ -44,11 +41,7 @@ class WithinOne(Rule):
         """Signed position on the grid of the type's values."""
         if self.dtype == E8M0:
             return np.log2(values)
-        grid = (
-            _FP4_MAGNITUDES
-            if self.dtype == FP4
-            else wide(np.arange(128, dtype="u1").view(self.dtype))
-        )
+        grid = wide(np.arange(8 if self.dtype == FP4 else 128, dtype="u1").view(self.dtype))
         finite = np.extract(np.isfinite(grid), grid)
         return np.copysign(np.interp(np.abs(values), finite, np.arange(finite.size)), values)
 
@@ -110,7 +103,7 @@ class Codes(WithinOne):
         return wrong
 
     def _watch(self, found: Differences) -> None:
-        self.sample = thinned(np.concatenate([self.sample, found.index]))
+        self.sample = thinned(self.sample, found.index)
         if self._bias:
             self._bias.add(found)
         else:
