@@ -11,6 +11,10 @@ INT4, INT8, UINT8, INT32 = map(np.dtype, (ml_dtypes.int4, np.int8, np.uint8, np.
 FLOATS = tuple(map(np.dtype, (np.float16, ml_dtypes.bfloat16, np.float32)))  # that the ops take
 SECTOR = 32  # bytes of one row of a fractal, and the unit of every transfer on the chip
 
+_RARE = (  # some are missing from older releases of ml_dtypes
+    *("float8_e3m4", "float8_e4m3", "float8_e4m3b11fnuz", "float8_e4m3fnuz", "float8_e5m2fnuz"),
+    *("float8_e5m3fnu", "float6_e2m3fn", "float6_e3m2fn", "int1", "int2", "uint1", "uint2"),
+)
 _NICKNAMES: dict[Any, tuple[str, ...]] = {
     np.float16: ("fp16", "f16", "half"),
     ml_dtypes.bfloat16: ("bf16",),
@@ -20,6 +24,8 @@ _NICKNAMES: dict[Any, tuple[str, ...]] = {
     ml_dtypes.float8_e5m2: ("fp8_e5m2", "e5m2"),
     ml_dtypes.float8_e8m0fnu: ("float8_e8m0", "fp8_e8m0", "e8m0"),
     ml_dtypes.float4_e2m1fn: ("fp4", "float4_e2m1", "fp4_e2m1", "e2m1"),
+    **dict.fromkeys((getattr(ml_dtypes, name) for name in _RARE if hasattr(ml_dtypes, name)), ()),
+    np.bool_: ("boolean",),
     ml_dtypes.int4: ("i4", "s4", "int4b"),
     np.int8: ("i8", "s8"),
     np.int16: ("i16", "s16"),
@@ -66,12 +72,13 @@ def parse_dtype(dtype: Any, argument: str = "dtype") -> np.dtype:
 _BITS = {
     dtype: (ml_dtypes.iinfo if "int" in dtype.name else ml_dtypes.finfo)(dtype).bits
     for dtype in _DTYPES
+    if dtype.kind != "b"
 }
 
 
 def bit_width(dtype: np.dtype) -> int:
     """Bits that one element takes on the chip, where 4-bit types are packed two to a byte."""
-    return _BITS[dtype]
+    return 4 if _BITS.get(dtype) == 4 else 8 * dtype.itemsize
 
 
 def c0(dtype: np.dtype) -> int:

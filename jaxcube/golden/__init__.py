@@ -7,22 +7,32 @@ from jaxcube.golden.files._manifest import Manifest
 from jaxcube.golden.files._storage import CHUNK_SIZE
 
 # The writers load on first use: they need JAX, and comparing does not.
+lazy from jaxcube.golden._loading import load_op
 lazy from jaxcube.golden.builtin._clamp import clamp
 lazy from jaxcube.golden.builtin._flat_quant import flat_quant
 lazy from jaxcube.golden.builtin._matmul import matmul
 lazy from jaxcube.golden.builtin._philox import philox
 lazy from jaxcube.golden.builtin._w4a8 import w4a8
+lazy from jaxcube.golden.declaring._function import op
+lazy from jaxcube.golden.declaring._op import Op, Option
+lazy from jaxcube.golden.declaring._tensors import In, Out
 
 __all__ = [
     "CHUNK_SIZE",
     "RULES",
+    "In",
     "Manifest",
+    "Op",
+    "Option",
+    "Out",
     "Report",
     "Result",
     "clamp",
     "compare",
     "flat_quant",
+    "load_op",
     "matmul",
+    "op",
     "philox",
     "plot",
     "w4a8",

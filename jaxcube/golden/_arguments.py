@@ -26,12 +26,12 @@ def whole(name: str, value: Any, low: int = 1, high: int = LARGEST_SIZE) -> int:
 def real(name: str, value: Any) -> float:
     """One finite number. A NumPy number becomes Python's, which a manifest can hold."""
     try:
-        number = math.nan if isinstance(value, bool) else float(value)
+        found = math.nan if isinstance(value, bool) else float(value)
     except TypeError, ValueError, OverflowError:
-        number = math.nan
-    if not math.isfinite(number):
+        found = math.nan
+    if not math.isfinite(found):
         raise ValueError(f"{name} must be a number and finite, got {value!r}")
-    return number
+    return found
 
 
 def parse_integers(
@@ -61,18 +61,36 @@ def parse_block(name: str, shape: Shape | None) -> Block:
     return (*sizes, LARGEST_SIZE)[:2]
 
 
+def number(name: str, value: Any) -> float:
+    """Any number, infinity and NaN too. An integer stays one, since float64 lacks some int64."""
+    try:
+        if isinstance(value, str):
+            value = value.strip()
+        return int(value) if str(value).lstrip("+-").isdecimal() else float(value)
+    except TypeError, ValueError, OverflowError:
+        raise ValueError(f"{name} must be a number, got {value!r}") from None
+
+
+def parse_range(name: str, value: Bounds | None) -> tuple[float, float] | None:
+    """Two ends in order, which may be infinite or NaN."""
+    if value is None:
+        return None
+    try:
+        low, high = (number(name, end) for end in items(name, value, r"\s*:\s*", _COMMA, r"\s+"))
+    except ValueError:
+        low, high = 1, 0
+    if low > high:
+        raise ValueError(f"{name} must be two numbers LOW,HIGH in order; got {value!r}")
+    return low, high
+
+
 def parse_bounds(name: str, value: Bounds | None) -> tuple[float, float] | None:
     if value is None:
         return None
     try:
-        low, high = map(_bound, items(name, value, r"\s*:\s*", _COMMA, r"\s+"))
+        low, high = parse_range(name, value) or (0, 0)
     except ValueError:
         low = high = math.nan
     if not -math.inf < low <= high < math.inf:
         raise ValueError(f"{name} must be two finite numbers LOW,HIGH in order; got {value!r}")
     return low, high
-
-
-def _bound(value: Any) -> float:
-    """Whole numbers stay integers, since float64 cannot hold every int64."""
-    return int(value) if str(value).lstrip("+-").isdecimal() else float(value)

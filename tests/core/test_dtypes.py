@@ -16,6 +16,8 @@ from jaxcube.core.dtypes import bit_width, parse_dtype
         ("uint64", 64, ["u64", np.uint64]),
         ("float8_e4m3fn", 8, ["fp8", "e4m3"]),
         ("float4_e2m1fn", 4, ["fp4"]),
+        ("bool", 8, [bool, "DT_BOOL", "torch.bool"]),
+        ("float6_e2m3fn", 8, ["float6_e2m3fn"]),
     ],
 )
 def test_spellings(name, bits, spellings):
@@ -24,7 +26,7 @@ def test_spellings(name, bits, spellings):
         assert (dtype.name, bit_width(dtype)) == (name, bits)
 
 
-@pytest.mark.parametrize("bad", ["float17", "", "int", np.complex64, bool])
+@pytest.mark.parametrize("bad", ["float17", "", "int", np.complex64, str])
 def test_an_unknown_dtype_lists_the_known_ones(bad):
     with pytest.raises(ValueError, match=r"out_dtype must be one of float16, .*uint64; got"):
         parse_dtype(bad, "out_dtype")

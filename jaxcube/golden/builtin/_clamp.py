@@ -1,7 +1,8 @@
 """The inputs and the golden of Ascend C's Clamp example."""
 
+from collections.abc import Callable
 from functools import partial
-from typing import Any, Unpack
+from typing import Annotated, Any
 
 import jax
 import ml_dtypes
@@ -12,14 +13,26 @@ from jaxcube.core.dtypes import parse_dtype
 from jaxcube.core.integers import ceil_div
 from jaxcube.devices import Xla
 from jaxcube.golden._arguments import Bounds, parse_bounds, whole
-from jaxcube.golden.files._manifest import Manifest, Output
+from jaxcube.golden.builtin._options import (
+    Dtype,
+    Range,
+    Soc,
+)
+from jaxcube.golden.declaring._op import (
+    AllowSubnormal,
+    Data,
+    InputFolder,
+    Option,
+    Seed,
+    builtin,
+)
+from jaxcube.golden.files._manifest import Output
 from jaxcube.golden.files._storage import Layout, is_float, wide
 from jaxcube.golden.writing._case import (
     GOLDEN,
     OUTPUT,
     TILING,
     Case,
-    Chip,
     Files,
     Input,
     choose_chip,
@@ -29,7 +42,6 @@ from jaxcube.golden.writing._case import (
     soc_option,
 )
 from jaxcube.golden.writing._inputs import Inputs
-from jaxcube.golden.writing._write import Folder, WriteOptions, write
 from jaxcube.golden.writing.data._edges import Plant, special_values, sprinkle
 from jaxcube.golden.writing.data._magnitudes import require_clear_of_subnormals
 from jaxcube.golden.writing.data._random import limits, uniform
@@ -44,24 +56,28 @@ _TENSOR_BOUNDS = {1: (True, True), 2: (True, False), 3: (False, True), 4: (False
 _EDGE_BOUNDS = (10, 50)  # the scalar bounds of edge data, which other elements then tie with
 
 
+@builtin
 def clamp(
-    folder: Folder,
     *,
-    count: int | None = None,
-    data_size: int | None = None,
-    mode: int | None = None,
-    dtype: Any = "float32",
-    range: Bounds | None = None,
-    min_range: Bounds | None = None,
-    max_range: Bounds | None = None,
-    seed: int = 0,
-    data: str = "random",
-    inputs: Folder | None = None,
-    allow_subnormal: bool = False,
-    soc: Chip = None,
-    **how: Unpack[WriteOptions],
-) -> Manifest:
-    """Write the three inputs, the tiling file and `output/golden.bin`.
+    count: Annotated[
+        int | None, Option("Elements to clamp; by default all, or 128. The rest are zero.")
+    ] = None,
+    data_size: Annotated[int | None, Option("Elements in a file; by default the count.")] = None,
+    mode: Annotated[
+        int | None,
+        Option("1 tensor bounds, 2 scalar max, 3 scalar min, 4 both scalar (the default)."),
+    ] = None,
+    dtype: Dtype = "float32",
+    range: Range = None,
+    min_range: Annotated[Bounds | None, Option("Of the minima.", "LOW,HIGH")] = None,
+    max_range: Annotated[Bounds | None, Option("Of the maxima.", "LOW,HIGH")] = None,
+    seed: Seed = 0,
+    data: Data = "random",
+    inputs: InputFolder = None,
+    allow_subnormal: AllowSubnormal = False,
+    soc: Soc = None,
+) -> Callable[[int], Case]:
+    """Clamp: the source, both bounds, the tiling file and the result.
 
     Each file has `data_size` elements, and the golden is zero from `count` on. Either defaults to
     the other, or both to 128. `mode` is 1 for tensor bounds, 2 for a scalar maximum, 3 for a scalar
@@ -118,7 +134,7 @@ def clamp(
             step=step,
         )
 
-    return write(build, folder, **how)
+    return build
 
 
 def _sizes(supply: Inputs, dtype: np.dtype, count: Any, size: Any, mode: Any) -> tuple[int, ...]:

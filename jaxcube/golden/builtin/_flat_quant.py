@@ -4,7 +4,8 @@ import dataclasses
 import functools
 import math
 import re
-from typing import Any, Unpack
+from collections.abc import Callable
+from typing import Annotated, Any
 
 import numpy as np
 
@@ -14,7 +15,6 @@ from jaxcube.core.dtypes import parse_dtype
 from jaxcube.core.integers import ceil_div
 from jaxcube.devices import MAX_TOKENS, Xla
 from jaxcube.golden._arguments import (
-    Bounds,
     Shape,
     parse_bounds,
     parse_integers,
@@ -31,11 +31,23 @@ from jaxcube.golden.builtin._flat_quant_tiling import (
     tiling_file,
     tokens_per_core,
 )
-from jaxcube.golden.files._manifest import Manifest
+from jaxcube.golden.builtin._options import (
+    Dtype,
+    Range,
+    Soc,
+)
+from jaxcube.golden.declaring._op import (
+    AllowNonFinite,
+    AllowSubnormal,
+    Data,
+    InputFolder,
+    Option,
+    Seed,
+    builtin,
+)
 from jaxcube.golden.files._storage import Layout
 from jaxcube.golden.writing._case import (
     Case,
-    Chip,
     Files,
     Input,
     choose_chip,
@@ -45,30 +57,36 @@ from jaxcube.golden.writing._case import (
     soc_option,
 )
 from jaxcube.golden.writing._inputs import Inputs
-from jaxcube.golden.writing._write import Folder, WriteOptions, write
 
 
+@builtin
 def flat_quant(
-    folder: Folder,
     *,
-    shape: Shape | None = None,
-    dtype: Any = "float16",
-    out_dtype: Any = None,
-    clip_ratio: float | None = None,
-    group_list: Any = None,
-    group_list_type: int | None = None,
-    dst_type_max: float | None = None,
-    no_p2: bool = False,
-    range: Bounds | None = None,
-    seed: int = 0,
-    data: str = "random",
-    inputs: Folder | None = None,
-    allow_non_finite: bool = False,
-    allow_subnormal: bool = False,
-    soc: Chip = None,
-    **how: Unpack[WriteOptions],
-) -> Manifest:
-    """Write x, both factors, the tiling struct, and the golden scales and codes.
+    shape: Annotated[
+        Shape | None, Option("K tokens of M by N: 4,16,16 or 4x16x16.", "K,M,N")
+    ] = None,
+    dtype: Dtype = "float16",
+    out_dtype: Annotated[
+        Any, Option("int4 (default), or fp4 with E8M0 block scales.", aliases=("--dst-dtype",))
+    ] = None,
+    clip_ratio: Annotated[float | None, Option("In (0, 1], by default 1; for int4.")] = None,
+    group_list: Annotated[
+        Any, Option("Its total is the count of tokens to process.", "A,B,...")
+    ] = None,
+    group_list_type: Annotated[
+        int | None, Option("0 (default) for running totals, 1 for sizes, 2 for (group, size).")
+    ] = None,
+    dst_type_max: Annotated[float | None, Option("0 (default), or 6 to 12; for fp4.")] = None,
+    no_p2: Annotated[bool, Option("Leave out the right factor; for fp4.")] = False,
+    range: Range = None,
+    seed: Seed = 0,
+    data: Data = "random",
+    inputs: InputFolder = None,
+    allow_non_finite: AllowNonFinite = False,
+    allow_subnormal: AllowSubnormal = False,
+    soc: Soc = None,
+) -> Callable[[int], Case]:
+    """FlatQuant: x, both factors, the tiling struct, scales and codes.
 
     `shape` is (K, M, N), with any number K of tokens; an `x.npy` among `inputs` gives it too.
     `out_dtype` is "int4", the default, which takes `clip_ratio` and `group_list`, or "fp4",
@@ -138,7 +156,7 @@ def flat_quant(
             results=results(op, live, bounds),
         )
 
-    return write(build, folder, **how)
+    return build
 
 
 def _sizes(

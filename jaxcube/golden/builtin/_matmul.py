@@ -1,7 +1,8 @@
 """The files of Ascend C's matmul examples."""
 
+from collections.abc import Callable
 from functools import partial
-from typing import Any, Unpack
+from typing import Annotated, Any
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +12,18 @@ from jaxcube import ops, tiling
 from jaxcube.core.arguments import flag
 from jaxcube.core.dtypes import parse_dtype
 from jaxcube.devices import Ascend, Xla
-from jaxcube.golden._arguments import Bounds, parse_bounds, real
+from jaxcube.golden._arguments import parse_bounds, real
+from jaxcube.golden.builtin._options import (
+    Dtype,
+    FullScale,
+    K,
+    M,
+    N,
+    Range,
+    Soc,
+    TransposeA,
+    TransposeB,
+)
 from jaxcube.golden.builtin._product import (
     Blocks,
     Operand,
@@ -20,7 +32,16 @@ from jaxcube.golden.builtin._product import (
     scaling_device,
 )
 from jaxcube.golden.builtin._product_data import ProductData
-from jaxcube.golden.files._manifest import Manifest, Output
+from jaxcube.golden.declaring._op import (
+    AllowNonFinite,
+    AllowSubnormal,
+    Data,
+    InputFolder,
+    Option,
+    Seed,
+    builtin,
+)
+from jaxcube.golden.files._manifest import Output
 from jaxcube.golden.files._storage import Layout, is_float
 from jaxcube.golden.writing._brought import was_planned
 from jaxcube.golden.writing._case import (
@@ -28,44 +49,43 @@ from jaxcube.golden.writing._case import (
     OUTPUT,
     TILING,
     Case,
-    Chip,
     Input,
     choose_chip,
     constant,
     soc_option,
 )
 from jaxcube.golden.writing._inputs import Inputs
-from jaxcube.golden.writing._write import Folder, WriteOptions, write
 
 _DTYPES = ("float16", "bfloat16", "float32", "int8", "int4")
 _BIAS = "input/bias_gm.bin"
 
 
+@builtin
 def matmul(
-    folder: Folder,
     *,
-    m: int,
-    n: int,
-    k: int,
-    dtype: Any = "float16",
-    out_dtype: Any = None,
-    transpose_a: bool = False,
-    transpose_b: bool = False,
-    bias: bool = False,
-    scale: float | None = None,
-    offset: float | None = None,
-    hf32: bool = False,
-    full_scale: bool = False,
-    range: Bounds | None = None,
-    seed: int = 0,
-    data: str = "random",
-    inputs: Folder | None = None,
-    allow_non_finite: bool = False,
-    allow_subnormal: bool = False,
-    soc: Chip = None,
-    **how: Unpack[WriteOptions],
-) -> Manifest:
-    """Write A, B, a bias if asked, the planner's tiling, and `output/golden.bin`.
+    m: M,
+    n: N,
+    k: K,
+    dtype: Dtype = "float16",
+    out_dtype: Annotated[
+        Any, Option("By default that of float inputs, and int32 for integers.")
+    ] = None,
+    transpose_a: TransposeA = False,
+    transpose_b: TransposeB = False,
+    bias: Annotated[bool, Option("Add a float32 or int32 bias.")] = False,
+    scale: Annotated[float | None, Option("Multiplies the sums.")] = None,
+    offset: Annotated[float | None, Option("Added to an 8-bit result.")] = None,
+    hf32: Annotated[bool, Option("Round float32 inputs to HF32.")] = False,
+    full_scale: FullScale = False,
+    range: Range = None,
+    seed: Seed = 0,
+    data: Data = "random",
+    inputs: InputFolder = None,
+    allow_non_finite: AllowNonFinite = False,
+    allow_subnormal: AllowSubnormal = False,
+    soc: Soc = None,
+) -> Callable[[int], Case]:
+    """Matmul on the cube: A, B, a tiling and the result.
 
     The options are those of `jaxcube.matmul`. The bias is float32, or int32 for integer inputs.
     `full_scale` is for a kernel that scales on the vector core, since the cube keeps only 10
@@ -126,7 +146,7 @@ def matmul(
             results=values.results,
         )
 
-    return write(build, folder, **how)
+    return build
 
 
 def _tiling(

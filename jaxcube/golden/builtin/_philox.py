@@ -1,7 +1,8 @@
 """The golden of Ascend C's PhiloxRandom example."""
 
+from collections.abc import Callable
 from functools import partial
-from typing import Any, Unpack
+from typing import Annotated, Any
 
 import jax
 import numpy as np
@@ -11,39 +12,49 @@ from jaxcube.core.dtypes import parse_dtype
 from jaxcube.core.integers import ceil_div
 from jaxcube.devices import Xla
 from jaxcube.golden._arguments import parse_integers, whole
-from jaxcube.golden.files._manifest import Manifest, Output
+from jaxcube.golden.builtin._options import (
+    Soc,
+)
+from jaxcube.golden.declaring._op import (
+    Option,
+    builtin,
+)
+from jaxcube.golden.files._manifest import Output
 from jaxcube.golden.files._storage import Layout
 from jaxcube.golden.writing._case import (
     GOLDEN,
     OUTPUT,
     Case,
-    Chip,
     Files,
     choose_chip,
     even_step,
     soc_option,
 )
-from jaxcube.golden.writing._write import Folder, WriteOptions, write
 
 _EXAMPLE_SIZE = 32
 
 
+@builtin
 def philox(
-    folder: Folder,
     *,
-    rows: int | None = None,
-    columns: int | None = None,
-    stride: int | None = None,
-    count: int | None = None,
-    key: Any = 0,
-    counter: Any = 0,
-    rounds: int = 10,
-    dtype: Any = "float32",
-    guard: int = 256,
-    soc: Chip = None,
-    **how: Unpack[WriteOptions],
-) -> Manifest:
-    """Write `output/golden.bin`: a Philox stream, then `guard` zeros.
+    rows: Annotated[int | None, Option("32 by default.", aliases=("--row",))] = None,
+    columns: Annotated[
+        int | None, Option("A multiple of 4; 32 by default.", aliases=("--column",))
+    ] = None,
+    stride: Annotated[
+        int | None, Option("Words of the stream from row to row; by default the columns.")
+    ] = None,
+    count: Annotated[int | None, Option("Any number of words, in place of rows.")] = None,
+    key: Annotated[
+        Any, Option("One integer, or two words with the lowest first.", aliases=("--seed",))
+    ] = 0,
+    counter: Annotated[Any, Option("One integer, or four words with the lowest first.")] = 0,
+    rounds: Annotated[int, Option("10, or 7, which is the default of Ascend C.")] = 10,
+    dtype: Annotated[Any, Option("float32, uint32 or int32.")] = "float32",
+    guard: Annotated[int, Option("Zeros after the stream, which show an overrun.")] = 256,
+    soc: Soc = None,
+) -> Callable[[int], Case]:
+    """PhiloxRandom: the stream, then guard zeros.
 
     Give `rows`, `columns` and `stride`, which default to 32, 32 and `columns`; or `count`, for any
     number of consecutive words. `key` and `counter` are one integer each, or their 32-bit words,
@@ -87,7 +98,7 @@ def philox(
             step=step,
         )
 
-    return write(build, folder, **how)
+    return build
 
 
 def _form(rows: Any, columns: Any, stride: Any, count: Any) -> dict[str, int]:

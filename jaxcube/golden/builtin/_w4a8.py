@@ -1,7 +1,8 @@
 """The files of catlass's W4A8 example (hicann/catlass, examples/32_w4a8_matmul)."""
 
+from collections.abc import Callable
 from functools import partial
-from typing import Any, Unpack
+from typing import Annotated, Any
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +12,17 @@ import numpy as np
 from jaxcube import ops
 from jaxcube.core.arguments import flag
 from jaxcube.devices import Xla
-from jaxcube.golden._arguments import Bounds, parse_bounds
+from jaxcube.golden._arguments import parse_bounds
+from jaxcube.golden.builtin._options import (
+    FullScale,
+    K,
+    M,
+    N,
+    Range,
+    Soc,
+    TransposeA,
+    TransposeB,
+)
 from jaxcube.golden.builtin._product import (
     Blocks,
     Operand,
@@ -20,11 +31,19 @@ from jaxcube.golden.builtin._product import (
     scaling_device,
 )
 from jaxcube.golden.builtin._product_data import ProductData
-from jaxcube.golden.files._manifest import Manifest, Output
+from jaxcube.golden.declaring._op import (
+    AllowNonFinite,
+    AllowSubnormal,
+    Data,
+    InputFolder,
+    Option,
+    Seed,
+    builtin,
+)
+from jaxcube.golden.files._manifest import Output
 from jaxcube.golden.files._storage import Layout
-from jaxcube.golden.writing._case import OUTPUT, Case, Chip, choose_chip, soc_option
+from jaxcube.golden.writing._case import OUTPUT, Case, choose_chip, soc_option
 from jaxcube.golden.writing._inputs import Inputs
-from jaxcube.golden.writing._write import Folder, WriteOptions, write
 
 # Despite its name, inputC.dat is the float16 golden.
 _GOLDENS: dict[str, np.dtype] = {
@@ -33,27 +52,26 @@ _GOLDENS: dict[str, np.dtype] = {
 }
 
 
+@builtin
 def w4a8(
-    folder: Folder,
     *,
-    m: int,
-    n: int,
-    k: int,
-    scale: float | None = None,
-    transpose_a: bool = False,
-    transpose_b: bool = False,
-    saturate: bool = False,
-    full_scale: bool = False,
-    range: Bounds | None = None,
-    seed: int = 0,
-    data: str = "random",
-    inputs: Folder | None = None,
-    allow_non_finite: bool = False,
-    allow_subnormal: bool = False,
-    soc: Chip = None,
-    **how: Unpack[WriteOptions],
-) -> Manifest:
-    """Write int8 A, packed int4 B, and `(A @ B) * scale` in float16 and float32, under `data/`.
+    m: M,
+    n: N,
+    k: K,
+    scale: Annotated[float | None, Option("Multiplies the sums; 1.5 by default.")] = None,
+    transpose_a: TransposeA = False,
+    transpose_b: TransposeB = False,
+    saturate: Annotated[bool, Option("A float16 result that overflows is 65504, not inf.")] = False,
+    full_scale: FullScale = False,
+    range: Range = None,
+    seed: Seed = 0,
+    data: Data = "random",
+    inputs: InputFolder = None,
+    allow_non_finite: AllowNonFinite = False,
+    allow_subnormal: AllowSubnormal = False,
+    soc: Soc = None,
+) -> Callable[[int], Case]:
+    """W4A8 matmul: int8 A, packed int4 B, and the result in float16 and float32.
 
     `scale` defaults to that of the case in `inputs`, or else to 1.5.
     `saturate` makes a float16 result that overflows 65504, not infinite. `full_scale` is for a
@@ -90,7 +108,7 @@ def w4a8(
             results=values.results,
         )
 
-    return write(build, folder, **how)
+    return build
 
 
 @partial(jax.jit, static_argnames=("n", "transpose_a", "transpose_b", "saturate", "device"))

@@ -21,7 +21,7 @@ def open_npy(path: Path, expected: np.dtype | None) -> RawFile | InMemory:
         for dtype in (expected, np.dtype(ml_dtypes.bfloat16)):
             if dtype is not None and dtype.kind == "V" and dtype.itemsize == array.itemsize:
                 return _reader(path, array.view(dtype))
-    if array.dtype.kind not in "iuf":
+    if array.dtype.kind not in "biuf":
         raise TypeError(f"{path} must hold integers or floats, got {array.dtype}")
     return _reader(path, array)
 

@@ -7,10 +7,13 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, Protocol
 
+import ml_dtypes
 import numpy as np
 
 from jaxcube.core.dtypes import bit_width
 from jaxcube.core.integers import Ints
+
+type Box = tuple[range, ...]  # a part of each axis
 
 CHUNK_SIZE = 2 << 20  # bytes that one step of writing handles, by default
 WINDOW = 1 << 18  # elements that a pass over a file holds at once
@@ -138,6 +141,32 @@ class RawFile:
             ]
         return block
 
+    def read_box(self, box: Box) -> np.ndarray:
+        """A part of each axis of `stored_shape`."""
+        shape, pitch = tuple(map(len, box)), self.layout.stored_shape[-1]
+        if len(box) == 2 and 0 < shape[1] < pitch:
+            return self.read_block(*box)
+        block = _aligned(shape, self.layout.unit)
+        if block.size:
+            starts = self._run_starts(box)
+            self.read_runs(starts, block.reshape(starts.size, -1))
+        return block
+
+    def write_box(self, box: Box, block: np.ndarray) -> None:
+        assert (block.dtype, block.shape) == (self.layout.unit, tuple(map(len, box))), self.layout
+        if block.size:
+            starts = self._run_starts(box)
+            self._move("r+b", starts.tolist(), np.ascontiguousarray(block).reshape(starts.size, -1))
+
+    def _run_starts(self, box: Box) -> np.ndarray:
+        """Where each unbroken run of the box begins."""
+        shape = self.layout.stored_shape
+        last = max((axis for axis, part in enumerate(box) if len(part) < shape[axis]), default=0)
+        starts = np.zeros(1, np.int64)
+        for part, length in zip(box[:last], shape, strict=False):
+            starts = np.add.outer(starts * length, np.arange(part.start, part.stop)).reshape(-1)
+        return (starts * shape[last] + box[last].start) * math.prod(shape[last + 1 :])
+
     def read_runs(self, starts: np.ndarray, runs: np.ndarray) -> None:
         """Fill each row of `runs` with the units from its start on."""
         self._move("rb", starts.tolist(), runs)
@@ -200,6 +229,28 @@ def nibbles(packed: np.ndarray) -> np.ndarray:
     """Each half of each byte in a byte of its own, which is how NumPy holds four-bit types."""
     pairs = packed.astype("<u2")
     return ((pairs | pairs << 4) & 0x0F0F).view(np.uint8)
+
+
+def unpack(packed: np.ndarray, width: int, dtype: np.dtype) -> np.ndarray:
+    """Packed rows as rows of `width` elements."""
+    return nibbles(np.ascontiguousarray(packed)).view(dtype)[..., :width]
+
+
+def pack(codes: np.ndarray) -> np.ndarray:
+    """Rows of a four-bit type, each padded to whole bytes."""
+    halves = codes.view(np.uint8) & 15
+    packed = halves[..., ::2].copy()
+    packed[..., : codes.shape[-1] // 2] |= halves[..., 1::2] << 4
+    return packed
+
+
+def limits(dtype: np.dtype) -> tuple[Any, Any]:
+    """The least and the greatest finite value."""
+    if is_float(dtype):
+        return float(ml_dtypes.finfo(dtype).min), float(ml_dtypes.finfo(dtype).max)
+    if dtype.kind == "b":
+        return 0, 1
+    return int(ml_dtypes.iinfo(dtype).min), int(ml_dtypes.iinfo(dtype).max)
 
 
 def wide(values: np.ndarray) -> np.ndarray:

@@ -15,6 +15,7 @@ from jaxcube.core.integers import ceil_div
 from jaxcube.devices import Ascend, PlatformInfo, Xla
 from jaxcube.golden.files._manifest import Output
 from jaxcube.golden.files._storage import Layout, RawFile
+from jaxcube.golden.writing._tensor import Tensor
 
 Source = Callable[[int, int], np.ndarray]  # the stored units from start to stop
 Files = Mapping[str, RawFile]
@@ -34,9 +35,11 @@ class Input:
     source: Source
     origin: Path | None = None  # the user's file, if it comes from one
     basis: Path | None = None  # the user's tiling file, if this one is made anew from it
+    tensor: Tensor | None = None
+    in_c_order: bool = False  # whether `source` gives the tensor before it is cut into fractals
 
 
-def constant(path: str, array: np.ndarray, **sources: Path | None) -> Input:
+def constant(path: str, array: np.ndarray, **sources: Any) -> Input:
     flat = array.reshape(-1)
     layout = Layout(array.dtype, array.shape)
     return Input(path, layout, lambda start, stop: flat[start:stop], **sources)
@@ -65,6 +68,8 @@ class Case:
     step: Callable[[Files, int], None]
     launch: dict[str, int] = dataclasses.field(default_factory=dict)
     results: Results | None = None  # for the ops that can overflow or underflow
+    check: Callable[[Files], None] | None = None  # runs once the inputs are written
+    own_command: str | None = None
 
     def __post_init__(self) -> None:
         for name, value in self.options.items():
@@ -76,15 +81,17 @@ class Case:
 
     @property
     def command(self) -> str:
-        words = ["jaxcube", "golden", self.op]
-        for name, value in self.options.items():
-            if value is not None and value is not False:
-                words.append("--" + name.replace("_", "-"))
-                if value is not True:
-                    words.append(
-                        ",".join(map(str, value)) if isinstance(value, tuple) else str(value)
-                    )
-        return shlex.join(words)
+        return self.own_command or shlex.join(["jaxcube", "golden", self.op, *flags(self.options)])
+
+
+def flags(options: Mapping[str, Any]) -> list[str]:
+    words = []
+    for name, value in options.items():
+        if value is not None and value is not False:
+            words.append("--" + name.replace("_", "-"))
+            if value is not True:
+                words.append(",".join(map(str, value)) if isinstance(value, tuple) else str(value))
+    return words
 
 
 def choose_chip(soc: Chip, check: Callable[[Xla], object], defaults: tuple[str, ...]) -> Ascend:

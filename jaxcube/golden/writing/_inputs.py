@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any, Self
 
@@ -13,12 +13,12 @@ from jaxcube.core.integers import ceil_div
 from jaxcube.golden._arguments import one_of, whole
 from jaxcube.golden.files._manifest import size_flaw
 from jaxcube.golden.files._npy import open_npy
-from jaxcube.golden.files._storage import Elements, Layout, RawFile, is_float, wide
+from jaxcube.golden.files._storage import Elements, InMemory, Layout, RawFile, is_float, pack, wide
 from jaxcube.golden.writing._brought import earlier_case
 from jaxcube.golden.writing._case import Input, Source
+from jaxcube.golden.writing._tensor import Tensor
 from jaxcube.golden.writing.data._edges import Plant, planted
 from jaxcube.golden.writing.data._random import Distribution, drawn
-from jaxcube.ops import pack_int4
 
 DATA = ("random", "exact", "edge")
 
@@ -87,10 +87,25 @@ class Inputs:
             return self.users_own(name, path, layout)
         source = drawn(layout, distribution, self.seed, number)
         if edges and self.data == "edge":
-            source = planted(source, edges)
+            source = planted(source, edges, layout)
         if exact and self.data == "exact":
             source = exact(source)
         return Input(path, layout, source)
+
+    def drawn(
+        self, number: int, tensor: Tensor, distribution: Distribution, plants: Sequence[Plant]
+    ) -> Input:
+        source = drawn(tensor.plain, distribution, self.seed, number)
+        for plant in plants:
+            source = planted(source, plant, tensor.plain)
+        return Input(tensor.path, tensor.layout, source, tensor=tensor, in_c_order=True)
+
+    def users_tensor(self, tensor: Tensor) -> Input:
+        """A raw file is as the kernel reads it, and an .npy file may be in C order instead."""
+        origin = self.require(tensor.name, tensor.path)
+        plain = self.shape_of(tensor.name, tensor.path, tensor.dtype) == tensor.shape
+        source = _users_source(origin, tensor.plain if plain else tensor.layout)
+        return Input(tensor.path, tensor.layout, source, origin, tensor=tensor, in_c_order=plain)
 
     def users_own(self, name: str, path: str, layout: Layout) -> Input:
         origin = self.require(name, path)
@@ -130,7 +145,20 @@ def _users_source(origin: Path, layout: Layout) -> Source:
         if flaw := size_flaw(origin, layout):
             raise ValueError(flaw)
         return RawFile(origin, layout).read
-    held = open_npy(origin, layout.dtype)
+    return _array_source(origin, open_npy(origin, layout.dtype), layout)
+
+
+def given_input(tensor: Tensor, values: np.ndarray) -> Input:
+    """Values from Python. One value fills the tensor, and floats are rounded to its dtype."""
+    if is_float(tensor.dtype) and values.dtype != tensor.dtype and values.dtype != np.uint8:
+        rounded = wide(values).astype(tensor.dtype)
+        values = rounded if np.array_equal(np.isfinite(rounded), np.isfinite(values)) else values
+    held = InMemory(values if values.ndim else np.broadcast_to(values, tensor.plain.shape))
+    source = _array_source(f"the value of {tensor.name}", held, tensor.plain)
+    return Input(tensor.path, tensor.layout, source, tensor=tensor, in_c_order=True)
+
+
+def _array_source(origin: Path | str, held: Elements, layout: Layout) -> Source:
     own = held.layout
     if layout.packed and own.dtype.kind in "iu" and own.dtype.itemsize == 1:
         unpacked = own.shape == layout.shape and own.dtype != np.uint8  # one column reads both ways
@@ -144,19 +172,19 @@ def _users_source(origin: Path, layout: Layout) -> Source:
     return lambda start, stop: _converted(origin, held.elements(start, stop), layout.dtype)
 
 
-def _packing(origin: Path, held: Elements, layout: Layout) -> Source:
+def _packing(origin: Path | str, held: Elements, layout: Layout) -> Source:
     width, pitch = layout.shape[-1], layout.stored_shape[-1]
 
     def source(start: int, stop: int) -> np.ndarray:
         first, last = start // pitch, ceil_div(stop, pitch)
         codes = _converted(origin, held.elements(first * width, last * width), layout.dtype)
-        packed = np.asarray(pack_int4(codes.astype(np.int8).reshape(-1, width))).reshape(-1)
+        packed = pack(codes.reshape(-1, width)).reshape(-1)
         return packed[start - first * pitch : stop - first * pitch]
 
     return source
 
 
-def _converted(origin: Path, values: np.ndarray, dtype: np.dtype) -> np.ndarray:
+def _converted(origin: Path | str, values: np.ndarray, dtype: np.dtype) -> np.ndarray:
     """`values` as `dtype`, if that changes none of them."""
     if values.dtype == dtype:
         return values

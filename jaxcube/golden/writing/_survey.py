@@ -32,6 +32,8 @@ def _kinds(values: np.ndarray) -> tuple[np.ndarray | bool, ...]:
         least, most = limits(values.dtype)
         return False, False, (values == most) | (values == (least or most))
     info = ml_dtypes.finfo(values.dtype)
+    if values.itemsize == 1:  # each of these types has its own codes for NaN and infinity
+        return ~np.isfinite(values), False, np.abs(values) == info.max
     infinity = ((1 << info.nexp) - 1) << info.nmant
     size = bits(values) & (1 << info.nexp + info.nmant) - 1
     return size >= infinity, size - 1 < (1 << info.nmant) - 1, size == infinity - 1

@@ -3,25 +3,26 @@
 import bisect
 import contextlib
 import itertools
+import math
 import os
 import shutil
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TypedDict
 
 import jax
 import numpy as np
 
 from jaxcube.core.arguments import flag
 from jaxcube.core.files import making_folders, publish, staged, staging
+from jaxcube.core.integers import ceil_div, round_up
 from jaxcube.golden._arguments import whole
 from jaxcube.golden.files._checksums import checksums
 from jaxcube.golden.files._manifest import MANIFEST, File, Manifest
 from jaxcube.golden.files._storage import CHUNK_SIZE, RawFile
 from jaxcube.golden.writing._brought import require_all_used
-from jaxcube.golden.writing._case import Case, Files
+from jaxcube.golden.writing._case import Case, Files, Input
 from jaxcube.golden.writing._replacement import plan_replacement
 from jaxcube.golden.writing._survey import census, vet
 from jaxcube.golden.writing._workers import in_step, run_steps
@@ -29,19 +30,6 @@ from jaxcube.golden.writing._workers import in_step, run_steps
 Folder = str | os.PathLike[str]
 Progress = Callable[[int, int], None]
 _LARGEST_CHUNK = 1 << 26  # more gains nothing, and would let an option exhaust the memory
-
-
-class WriteOptions(TypedDict, total=False):
-    """What every writer takes besides its op's options.
-
-    chunk_size: about how many bytes of a file one step handles.
-    force: replace files in the way that no command can make again.
-    progress: called with the steps done and the steps in all.
-    """
-
-    chunk_size: int
-    force: bool
-    progress: Progress | None
 
 
 def write(
@@ -81,6 +69,9 @@ def write(
         with together():
             run_steps(input_step, input_steps, done)
         sums = {each.path: checksum(files[each.path].path) for each in case.inputs if leader}
+        with together(), jax.default_device(jax.local_devices()[0]), np.errstate(all="ignore"):
+            if leader and case.check:
+                case.check(files)
         with together():
             run_steps(partial(case.step, files), case.steps, done)
         with together():
@@ -125,18 +116,39 @@ def _is_at(origin: Path | None, place: Path) -> bool:
 
 
 def _input_steps(case: Case, files: Files, chunk_size: int) -> tuple[Callable[[int], None], int]:
-    starts = [
-        range(0, each.layout.units, chunk_size // each.layout.unit.itemsize) for each in case.inputs
-    ]
-    firsts = [0, *itertools.accumulate(map(len, starts))]
+    fillers = [_filler(each, files[each.path], chunk_size) for each in case.inputs]
+    firsts = [0, *itertools.accumulate(count for _, count in fillers)]
 
     def step(number: int) -> None:
         which = bisect.bisect(firsts, number) - 1
-        each, start = case.inputs[which], starts[which][number - firsts[which]]
-        stop = min(start + starts[which].step, each.layout.units)
-        files[each.path].write(start, each.source(start, stop))
+        fillers[which][0](number - firsts[which])
 
     return step, firsts[-1]
+
+
+def _filler(each: Input, file: RawFile, chunk_size: int) -> tuple[Callable[[int], None], int]:
+    units, tensor = chunk_size // each.layout.unit.itemsize, each.tensor
+
+    def run(number: int) -> None:
+        start = number * units
+        file.write(start, each.source(start, min(start + units, each.layout.units)))
+
+    if not (tensor and each.in_c_order and tensor.format != "ND" and each.layout.units):
+        return run, ceil_div(each.layout.units, units)
+    *lead, rows, pitch = tensor.plain.stored_shape
+    height = round_up(max(units // pitch, 1), tensor.units[-2])
+
+    def band(number: int) -> None:
+        matrix, turn = divmod(number, ceil_div(rows, height))
+        part = range(turn * height, min((turn + 1) * height, rows))
+        values = each.source(
+            (matrix * rows + part.start) * pitch, (matrix * rows + part.stop) * pitch
+        )
+        place = [range(at, at + 1) for at in np.unravel_index(matrix, lead)]
+        values = values.reshape(*[1] * len(lead), len(part), pitch)
+        tensor.write(file, (*place, part, range(tensor.shape[-1])), values)
+
+    return band, math.prod(lead) * ceil_div(rows, height)
 
 
 def _check_space(folder: Path, needed: int) -> None:

@@ -5,15 +5,14 @@ from collections.abc import Callable, Mapping
 import ml_dtypes
 import numpy as np
 
-from jaxcube.golden.files._storage import is_float, quick_divmod
+from jaxcube.golden.files._storage import Layout, is_float, limits, nibbles, pack, quick_divmod
 from jaxcube.golden.writing._case import Source
-from jaxcube.golden.writing.data._random import limits
 
 Plant = Callable[[np.ndarray, np.ndarray], None]  # changes a run of values, given their indices
 KINDS_OF_ROW = 8
 
 
-def planted(source: Source, plant: Plant) -> Source:
+def planted(source: Source, plant: Plant, layout: Layout) -> Source:
     def with_edges(start: int, stop: int) -> np.ndarray:
         values = source(start, stop)
         for at in range(0, values.size, 1 << 16):
@@ -21,7 +20,15 @@ def planted(source: Source, plant: Plant) -> Source:
             plant(piece, np.arange(start + at, start + at + piece.size))
         return values
 
-    return with_edges
+    def packed_with_edges(start: int, stop: int) -> np.ndarray:
+        halves, width = nibbles(source(start, stop)), layout.shape[-1]
+        row, column = quick_divmod(np.arange(2 * start, 2 * stop), 2 * layout.stored_shape[-1])
+        values = halves[column < width].view(layout.dtype)
+        plant(values, (row * width + column)[column < width])
+        halves[column < width] = values.view(np.uint8)
+        return pack(halves)
+
+    return packed_with_edges if layout.packed else with_edges
 
 
 def zeros(dtype: np.dtype) -> np.ndarray:

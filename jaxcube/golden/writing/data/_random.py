@@ -12,8 +12,9 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from jaxcube.core.dtypes import bit_width
 from jaxcube.devices import Xla
-from jaxcube.golden.files._storage import Layout, is_float, quick_divmod
+from jaxcube.golden.files._storage import Layout, is_float, limits, quick_divmod
 from jaxcube.golden.writing._case import Source
 from jaxcube.ops import philox
 
@@ -42,7 +43,8 @@ def uniform(
         raise ValueError(f"{name} must be values of {dtype}, {least} to {most}; got {low}, {high}")
     if is_float(dtype):
         lane = np.uint16 if dtype.itemsize <= 2 else np.uint32
-        width = (high - low) / (np.iinfo(lane).max + 1)
+        count = np.iinfo(lane).max + 1
+        width = high / count - low / count
         spread: Callable[[np.ndarray], np.ndarray] = functools.partial(_spread, low, width)
         # The steps of a wider float32 range pass over the subnormals, which saves looking.
         if not subnormal and (lane is np.uint16 or width < 2**-60):
@@ -81,19 +83,13 @@ def away_from_zero(largest: float, sign: int = 0) -> Distribution:
 
 
 def choice(values: np.ndarray) -> Distribution:
-    """Any of `values`, about equally often. Int4 values come packed, two to a lane."""
-    if values.dtype == ml_dtypes.int4:
+    """Any of `values`, about equally often. Four-bit values come packed, two to a lane."""
+    if bit_width(values.dtype) == 4:
         nibbles = np.resize(values.view(np.uint8) & 15, 256)
         values = (nibbles[None, :] | nibbles[:, None] << 4).reshape(-1)
     table = np.resize(values, 1 << 16)
     plain = table.view(f"u{table.itemsize}")
     return Distribution(np.uint16, lambda bits: plain.take(bits, mode="wrap").view(table.dtype))
-
-
-def limits(dtype: np.dtype) -> tuple[Any, Any]:
-    if is_float(dtype):
-        return -float(ml_dtypes.finfo(dtype).max), float(ml_dtypes.finfo(dtype).max)
-    return int(ml_dtypes.iinfo(dtype).min), int(ml_dtypes.iinfo(dtype).max)
 
 
 def drawn(layout: Layout, distribution: Distribution, seed: int, number: int) -> Source:
