@@ -10,10 +10,11 @@ from collections.abc import Iterator
 import typer
 from typer.core import TyperGroup
 
-from jaxcube.cli import _golden
+from jaxcube.cli import _golden, _test
 from jaxcube.cli._compare import compare
 from jaxcube.cli._devices import devices
 from jaxcube.cli._tile import tile
+from jaxcube.golden.suite._summary import reason_of
 
 
 @contextlib.contextmanager
@@ -28,11 +29,7 @@ def _plain_errors() -> Iterator[None]:
 
 
 def _message(error: BaseException) -> str:
-    if isinstance(error, OSError) and error.strerror:
-        return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
-    if isinstance(error, MemoryError):
-        return f"out of memory. {error}"
-    return error.format_message() if hasattr(error, "format_message") else str(error)
+    return error.format_message() if hasattr(error, "format_message") else reason_of(error)
 
 
 class _Commands(TyperGroup):
@@ -49,6 +46,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.add_typer(_golden.app, name="golden")
+app.add_typer(_test.app, name="test")
 app.command()(compare)
 app.command(context_settings={"ignore_unknown_options": True})(tile)  # so that -5 is a size
 app.command()(devices)
@@ -59,6 +57,8 @@ def main() -> None:
     # Unwind on `kill` as on Ctrl-C, so that half-written files are cleared away.
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     if sys.platform != "win32":
+        if signal.getsignal(signal.SIGHUP) is signal.SIG_DFL:  # and not ignored, as under nohup
+            signal.signal(signal.SIGHUP, signal.getsignal(signal.SIGTERM))
         # If the reader leaves, as `| head` does, end quietly: Python's status 1 would be a verdict.
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     # A file's name may not fit the terminal's encoding.

@@ -12,11 +12,18 @@ from typer.core import TyperGroup
 from jaxcube import golden
 from jaxcube.cli._golden_output import collected_remarks, progress_bar, summary
 from jaxcube.cli._processes import join
+from jaxcube.cli._summary import Cases, Only, write_list
 from jaxcube.golden.builtin import BUILT_IN
 
 # The options of a user's op that are flags. The others are given with --set.
 _FLAGS = ("dtype", "seed", "data", "inputs", "allow_non_finite", "allow_subnormal")
 _PROCESSES = "Several processes (the same command in each, and a folder that all can reach)"
+Force = Annotated[
+    bool, Option("--force", help="Replace files in the way that no seed can make again.")
+]
+ChunkSize = Annotated[
+    int, Option(metavar="BYTES", help="About how much of a file one step handles.")
+]
 
 
 def _run(
@@ -26,12 +33,10 @@ def _run(
     output: Annotated[
         Path, Option("--output", "--out", "-o", metavar="DIR", help="The folder to write to.")
     ] = Path(),
-    force: Annotated[
-        bool, Option("--force", help="Replace files in the way that no seed can make again.")
-    ] = False,
-    chunk_size: Annotated[
-        int, Option(metavar="BYTES", help="About how much of a file one step handles.")
-    ] = golden.CHUNK_SIZE,
+    cases: Cases = None,
+    only: Only = None,
+    force: Force = False,
+    chunk_size: ChunkSize = golden.CHUNK_SIZE,
     json: Annotated[bool, Option("--json", help="Print the manifest, not a summary.")] = False,
     coordinator: Annotated[
         str | None,
@@ -46,6 +51,9 @@ def _run(
 ) -> None:
     if (coordinator, num_processes, process_id) != (None, None, None):
         join(coordinator, num_processes, process_id)
+    if cases or only:
+        options |= {"only": only or (), "force": force, "chunk_size": chunk_size}
+        write_list(op, cases, output, options, json, shown=not process_id)
     with progress_bar(shown=not process_id) as progress, collected_remarks() as remarks:
         manifest = op.write(
             output, force=force, chunk_size=chunk_size, progress=progress, **options

@@ -16,12 +16,14 @@ from jaxcube.golden import Manifest
 
 
 @contextlib.contextmanager
-def progress_bar(shown: bool) -> Iterator[Callable[[int, int], None] | None]:
+def progress_bar(
+    shown: bool = True, label: str = "Writing"
+) -> Iterator[Callable[[int, int], None] | None]:
     if not (shown and sys.stderr and sys.stderr.isatty()):
         yield None
         return
     with Progress(console=Console(stderr=True), transient=True) as bar:
-        task = bar.add_task("Writing", total=None)
+        task = bar.add_task(label, total=None)
         yield lambda done, total: bar.update(task, completed=done, total=total)
 
 
