@@ -13,6 +13,7 @@ from pathlib import Path
 _SEPARATORS = "\t,;|"
 _HEADER_WITHIN = 50  # rows, since a title may stand above the header
 _MOST_BYTES = 64 << 20
+_NOTES = ("#", "```")  # how a line that is no row begins
 _END = "\0end"
 
 
@@ -62,7 +63,7 @@ def read_table(path: Path, known: Collection[str]) -> Table:
     rows = (
         _row(line, columns, cells)
         for line, cells in records
-        if cells != header and not (cells[0].startswith("#") and not any(cells[1:]))
+        if cells != header and not (cells[0].startswith(_NOTES) and not any(cells[1:]))
     )
     return Table(tuple(filter(None, columns)), tuple(rows), separator)
 
