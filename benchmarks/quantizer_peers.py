@@ -105,7 +105,7 @@ def _qwix(x, q, fake):
     kind = {"int8": jnp.int8, "int4": jnp.int4, "fp8": jnp.float8_e4m3fn}.get(q.name, q.name)
     tiles = {1: q.block} if q.block else None
     quantized = qwix.quantize(x, kind, channelwise_axes=(0,), tiled_axes=tiles)
-    return qwix.dequantize(quantized) if fake else quantized
+    return qwix.dequantize(quantized) if fake else jax.tree.leaves(quantized)
 
 
 def of_libraries(x, q, fake):

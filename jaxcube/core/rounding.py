@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
+BFLOAT16_MANTISSA = 7
 FLOAT16_MANTISSA = 10
 FLOAT32_MANTISSA = 23
 
@@ -28,6 +29,16 @@ def magnitude_bits(x: Array) -> Array:
     return to_bits(x) & 0x7FFFFFFF
 
 
+def ordered(bits: Array) -> Array:
+    """A float's bits as an integer that orders as the float does, and back."""
+    return bits ^ (bits >> 8 * bits.dtype.itemsize - 1 & jnp.iinfo(bits.dtype).max)
+
+
+def with_sign_of(bits: Array, size: Array) -> Array:
+    """`size`, which is not negative, with the sign of the int32 `bits`."""
+    return from_bits(to_bits(size) | bits & -(2**31))
+
+
 def nan_unless(condition: Array, x: Array) -> Array:
     """`x` or NaN, with no NaN among the operands for `jax_debug_nans` to blame."""
     return from_bits(jnp.where(condition, to_bits(x), 0x7FC00000))
@@ -38,12 +49,20 @@ def narrow(x: Array, dtype: DTypeLike) -> Array:
     return lax.optimization_barrier(x.astype(dtype))
 
 
+def cast(x: Array, dtype: DTypeLike) -> Array:
+    """Float32 as `dtype`, with no gradient. A CPU rounds to bfloat16 twice as fast by integers."""
+    if dtype != jnp.bfloat16:
+        return x.astype(dtype)
+    bits = jnp.where(jnp.isnan(x), 0x7FC0, to_bits(round_mantissa(x, BFLOAT16_MANTISSA)) >> 16)
+    return lax.bitcast_convert_type(bits.astype(jnp.int16), dtype)
+
+
 def round_to(x: Array, dtype: DTypeLike) -> Array:
     """The values of `dtype` nearest to `x`, as float32."""
     if dtype == jnp.float32:
         return x.astype(jnp.float32)
     if dtype == jnp.bfloat16:
-        return lax.reduce_precision(x.astype(jnp.float32), exponent_bits=8, mantissa_bits=7)
+        return lax.reduce_precision(x.astype(jnp.float32), exponent_bits=8, mantissa_bits=BFLOAT16_MANTISSA)
     # The CPU keeps a trip through float16, and a barrier would cost it a pass over memory.
     return lax.platform_dependent(
         x,
@@ -103,7 +122,7 @@ def times_power_of_two(x: Array, power: Array) -> Array:
     if x.dtype == jnp.float16:  # whose subnormals are normal in float32
         return wide * factor
     size = magnitude_bits(wide)
-    steps = from_bits(to_bits(size.astype(jnp.float32)) | to_bits(wide) & -(2**31))
+    steps = with_sign_of(to_bits(wide), size.astype(jnp.float32))
     step = from_bits(jnp.maximum(power + 127 - 149, 0) << FLOAT32_MANTISSA)
     is_subnormal = size < 1 << FLOAT32_MANTISSA
     return jnp.where(is_subnormal, steps, wide) * jnp.where(is_subnormal, step, factor)

@@ -7,6 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxcube.core.rounding import ordered
+
 
 def clamp(
     elementwise: Callable[..., Array], operands: dict[str, Array], count: Array | None
@@ -37,10 +39,6 @@ def _clamp_bits(
         return jnp.clip(x, min, max)
     magnitude = x.dtype.type(np.iinfo(x.dtype).max)
     infinity = np.array(np.inf, dtype).view(x.dtype)
-
-    def ordered(bits: Array) -> Array:
-        """Sign and magnitude to two's complement, and back."""
-        return bits ^ ((bits >> 8 * dtype.itemsize - 1) & magnitude)
 
     def is_nan(bits: Array) -> Array:
         return bits & magnitude > infinity

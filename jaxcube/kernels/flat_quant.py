@@ -13,6 +13,7 @@ from jaxcube.core.fusion import folded_max, unfused
 from jaxcube.core.packing import merge_last, pack
 from jaxcube.core.quantizer import Quantizer, as_quantizer
 from jaxcube.core.rounding import (
+    BFLOAT16_MANTISSA,
     FLOAT16_MANTISSA,
     from_bits,
     keep_mantissa,
@@ -28,7 +29,6 @@ from jaxcube.kernels.quantizers.scales import Formula
 
 Product = Callable[[Array, Array, DTypeLike], Array]
 
-_BFLOAT16_MANTISSA = 7
 _LEAST_NORMAL = 2.0**-126
 
 
@@ -139,7 +139,7 @@ def fake_quantize_as(y: Array, dtype: DTypeLike, clip_ratio: Array, how: Method)
 
 
 def _for_mx(y: Array, dtype: DTypeLike) -> Array:
-    return y if dtype == jnp.float32 else keep_mantissa(y, _BFLOAT16_MANTISSA)
+    return y if dtype == jnp.float32 else keep_mantissa(y, BFLOAT16_MANTISSA)
 
 
 def _levels(y: Array, clip_ratio: Array, how: Arithmetic) -> tuple[Array, Array, Array]:

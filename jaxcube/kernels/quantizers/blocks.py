@@ -34,7 +34,7 @@ def fake_quantize(
     def some_rows(key: Array | None, some: tuple[Any, ...]) -> Array:
         x, ratio, index = some
         drawn = None if key is None else jax.vmap(noise, (None, 0))(key, index)
-        return rows.fake(x, ratio, drawn, how).astype(x.dtype)
+        return rows.fake(x, ratio, drawn, how)
 
     each_row = x, jnp.broadcast_to(clip_ratio, len(x)), index
     return differentiable_blocks(some_rows, key, each_row, block)

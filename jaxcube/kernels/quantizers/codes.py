@@ -1,13 +1,14 @@
 """From a value in units of its scale to a code, and back. The value must not be NaN."""
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxcube.core.quantizer import Element, Quantizer
-from jaxcube.core.rounding import FLOAT32_MANTISSA, from_bits, nan_unless, to_bits
+from jaxcube.core.rounding import FLOAT32_MANTISSA, from_bits, magnitude_bits, nan_unless, to_bits, with_sign_of
 
 # Adding this leaves a small float, rounded to the nearest even integer, in the low bits.
-_ROUNDER = 1.5 * 2**23
+_ROUNDER = np.float32(1.5 * 2**23)
 _BIAS = 127
 _BELOW_HALF = 0.49999997  # adding 0.5 itself would round this very value up
 
@@ -20,25 +21,20 @@ def levels(z: Array, quantizer: Quantizer, noise: Array | None = None) -> Array:
     """
     element = quantizer.element
     if element.mantissa is None:
-        whole = _round(jnp.clip(z, element.lowest, element.top), quantizer, noise)
-        return jnp.where(whole == 0, 0, whole)  # integers have no -0
+        return _round(jnp.clip(z, element.lowest, element.top), quantizer, noise).astype(jnp.float32)
     steps, exponent = _in_steps(z, element)
     step = from_bits(exponent - element.mantissa << FLOAT32_MANTISSA)
-    return jnp.copysign(_round(steps, quantizer, noise) * step, z)
+    return with_sign_of(to_bits(z), _round(steps, quantizer, noise).astype(jnp.float32) * step)
 
 
 def encode(z: Array, quantizer: Quantizer) -> Array:
     """The codes of `levels(z)`, in the low bits of uint8."""
-
-    def whole(steps: Array) -> Array:
-        steps = steps if quantizer.rounding == "even" else _round(steps, quantizer)
-        return to_bits(steps + _ROUNDER)
-
     element = quantizer.element
     if element.mantissa is None:
-        return whole(jnp.clip(z, element.lowest, element.top)).astype(jnp.uint8)
+        return _round(jnp.clip(z, element.lowest, element.top), quantizer).astype(jnp.uint8)
     steps, exponent = _in_steps(z, element)
-    code = whole(steps) + (exponent - _BIAS - element.least_exponent << element.mantissa)
+    binade = exponent - _BIAS - element.least_exponent
+    code = _round(steps, quantizer) + (binade << element.mantissa)
     return (code | to_bits(z) >> 31 & 1 << element.bits - 1).astype(jnp.uint8)
 
 
@@ -52,22 +48,24 @@ def decode(codes: Array, quantizer: Quantizer) -> Array:
     exponent_zero = _BIAS + least - 1 << FLOAT32_MANTISSA
     normal = from_bits((size << FLOAT32_MANTISSA - element.mantissa) + exponent_zero)
     # A subnormal code has no leading 1, and twice the step. For the others this is the larger.
-    value = from_bits(to_bits(jnp.minimum(normal, 2 * normal - 2.0**least)) | wide & -(2**31))
+    value = with_sign_of(wide, jnp.minimum(normal, 2 * normal - 2.0**least))
     return nan_unless(size != 0x7F, value) if element.bits == 8 else value
 
 
 def _in_steps(z: Array, element: Element) -> tuple[Array, Array]:
     """The size of `z` in units of a small float's spacing there, and its biased exponent."""
     assert element.mantissa is not None
-    size = jnp.minimum(jnp.abs(z), element.top)
-    exponent = jnp.maximum(to_bits(size) >> FLOAT32_MANTISSA, _BIAS + element.least_exponent)
-    return size * from_bits(2 * _BIAS + element.mantissa - exponent << FLOAT32_MANTISSA), exponent
+    size = jnp.minimum(magnitude_bits(z), np.float32(element.top).view(np.int32))
+    exponent = jnp.maximum(size >> FLOAT32_MANTISSA, _BIAS + element.least_exponent)
+    per_step = from_bits(2 * _BIAS + element.mantissa - exponent << FLOAT32_MANTISSA)
+    return from_bits(size) * per_step, exponent
 
 
 def _round(z: Array, quantizer: Quantizer, noise: Array | None = None) -> Array:
+    """A small `z` as int32. XLA's own rounding and conversion take three times as long."""
     if noise is not None:
         below = jnp.floor(z)
-        return jnp.where(noise < z - below, below + 1, below)
-    if quantizer.rounding == "away":
-        return jnp.trunc(z + jnp.copysign(jnp.float32(_BELOW_HALF), z))
-    return jnp.round(z)
+        z = jnp.where(noise < z - below, below + 1, below)
+    elif quantizer.rounding == "away":
+        z = jnp.trunc(z + jnp.copysign(jnp.float32(_BELOW_HALF), z))
+    return to_bits(z + _ROUNDER) - _ROUNDER.view(np.int32)

@@ -1,6 +1,7 @@
 """Quantizing rows. They are cut into units, `[rows, units, size]`, each with a scale of its own."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -9,16 +10,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxcube.core.fusion import folded_max, unfused
+from jaxcube.core.fusion import row_max, unfused
 from jaxcube.core.packing import merge_last, pack, unpack
 from jaxcube.core.padding import pad_to_multiple
 from jaxcube.core.quantizer import Quantizer
 from jaxcube.core.rounding import (
     FLOAT32_MANTISSA,
+    cast,
     from_bits,
     magnitude_bits,
     multiply,
     nan_unless,
+    ordered,
     times_power_of_two,
     to_bits,
 )
@@ -78,16 +81,17 @@ def extremes(units: Array, how: Method) -> Array:
     They are the bits of its largest size or, with an offset, of its largest value and of the
     negated least one. A float `max` would flush subnormals, and may drop a NaN.
     """
-    signs = [0] if how.quantizer.symmetric else [0, -(2**31)]
+    whole = np.dtype(f"i{units.dtype.itemsize}")  # twice as many 16-bit lanes fit in a vector
+    sign = np.iinfo(whole).min
 
-    def measure(sign: int, x: Array) -> Array:
-        x = x.astype(jnp.float32)
-        return magnitude_bits(x) if how.quantizer.symmetric else _ordered(to_bits(x) ^ sign)
+    def largest(measure: Callable[[Array], Array]) -> Array:
+        bits = row_max(lambda a: measure(lax.bitcast_convert_type(a, whole)), units)
+        value = lax.bitcast_convert_type(ordered(bits), units.dtype)
+        return ordered(to_bits(value.astype(jnp.float32)))[..., None]
 
-    parts = 4 if units.shape[-1] < 256 else 8
-    return jnp.stack(
-        [folded_max(functools.partial(measure, s), units, parts, -1) for s in signs], -1
-    )
+    if how.quantizer.symmetric:
+        return largest(lambda bits: bits & ~sign)
+    return jnp.concatenate([largest(ordered), largest(lambda bits: ordered(bits ^ sign))], -1)
 
 
 def scaling(extremes: Array, clip_ratio: Array, how: Method) -> Unit:
@@ -99,7 +103,7 @@ def scaling(extremes: Array, clip_ratio: Array, how: Method) -> Unit:
         return Unit(exponent.astype(jnp.uint8), None, power, None, exponent != NAN_EXPONENT)
     largest = extremes.max(-1, keepdims=True)
     power = jnp.where(largest < _TINY_BITS, jnp.int32(_LIFT), 0)
-    ends = times_power_of_two(from_bits(_ordered(extremes)), power)
+    ends = times_power_of_two(from_bits(ordered(extremes)), power)
     high, low = ends[..., :1], None if how.quantizer.symmetric else -ends[..., 1:]
     lift = from_bits(_BIAS + power << FLOAT32_MANTISSA)
     scale, offset, factor = scales.linear(
@@ -169,30 +173,33 @@ def dequantize(rows: Rows, quantizer: Quantizer) -> Array:
 
 
 def fake(x: Array, clip_ratio: Array, noise: Array | None, how: Method) -> Array:
-    """`dequantize(quantize(x))` in float32, with a straight-through gradient."""
+    """`dequantize(quantize(x))` in the type of `x`, with a straight-through gradient."""
     units, noise = jax.tree.map(lambda a: in_units(a, how.quantizer), (x, noise))
     return merge_last(_fake(units, clip_ratio, noise, how))[:, : x.shape[1]]
 
 
-def _levels(units: Array, clip_ratio: Array, noise: Any, how: Method) -> tuple[Unit, Array, Array]:
-    unit = scaling(unfused(lambda units: extremes(units, how), units), clip_ratio, how)
-    z = normalised(units, unit, how)
-    return unit, z, codes.levels(z, how.quantizer, noise)
+def _scaling_of(units: Array, clip_ratio: Array, how: Method) -> Unit:
+    return scaling(unfused(lambda units: extremes(units, how), units), clip_ratio, how)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(3,))
 def _fake(units: Array, clip_ratio: Array, noise: Array | None, how: Method) -> Array:
-    unit, _, levels = _levels(units, clip_ratio, noise, how)
-    return restored(levels, unit.scale, unit.offset)
+    def round_trip(units: Array, unit: Unit, noise: Array | None) -> Array:
+        levels = codes.levels(normalised(units, unit, how), how.quantizer, noise)
+        return cast(restored(levels, unit.scale, unit.offset), units.dtype)
+
+    return unfused(round_trip, units, _scaling_of(units, clip_ratio, how), noise)
 
 
 @_fake.defjvp
 def _fake_jvp(how: Method, primals: Any, tangents: Any) -> tuple[Array, Array]:
     units, ratio, noise = lax.stop_gradient(primals)
-    _, z, levels = _levels(units, ratio, noise, how)
+    z = normalised(units, _scaling_of(units, ratio, how), how)
+    levels = codes.levels(z, how.quantizer, noise)
     own = primals[0].astype(jnp.float32), primals[1].reshape(-1, 1, 1)
     changes = tangents[0].astype(jnp.float32), tangents[1].reshape(-1, 1, 1)
-    return _fake(*primals, how), straight_through(own, changes, z, levels, how.quantizer, -1)
+    tangent = straight_through(own, changes, z, levels, how.quantizer, -1)
+    return _fake(*primals, how), tangent.astype(units.dtype)
 
 
 def straight_through(
@@ -226,8 +233,3 @@ def straight_through(
     dhigh = clipped_max_tangent(x, 1)
     dscale = (dhigh + clipped_max_tangent(-x, -1)) / (element.top - element.lowest)
     return jnp.where(inside, dx, dhigh) + dscale * (levels - jnp.where(inside, z, element.top))
-
-
-def _ordered(bits: Array) -> Array:
-    """Sign and magnitude to two's complement, and back."""
-    return bits ^ (bits >> 31 & 0x7FFFFFFF)
