@@ -9,8 +9,10 @@ import jax.numpy as jnp
 
 import jaxcube
 from benchmarks.cases.products import plain_w4a4, plain_w4a8
+from benchmarks.cases.quantizers import PAIRS, QUANTIZERS
 from benchmarks.gpu_runs import in_jax, in_torch
 from benchmarks.peers import plain_flat_quant, torch_flat_quant, unpacked
+from benchmarks.quantizer_peers import QUANTIZER_PEERS, dequantize_then_multiply
 from jaxcube.devices import Hopper
 
 FLAT_QUANT = [
@@ -180,6 +182,30 @@ def packed_matmuls(m, size):
     yield Case(f"quant_matmul {m}x{size}x{size}", both_quantized, w4a4)
 
 
+def quantizers(size, toy):
+    def values():
+        return _normal((size, size), "bfloat16")
+
+    for q in QUANTIZERS[2:3] if toy else QUANTIZERS:
+        for op, plain in QUANTIZER_PEERS.items():
+            contenders = {"Xla()": partial(op, quantizer=q), "plain JAX": partial(plain, q=q)}
+            name, runs = (
+                f"{op.__name__} {size}x{size} {q}",
+                {k: jitted(f) for k, f in contenders.items()},
+            )
+            yield Case(name, lambda: (values(),), runs)
+    for x_kind, w_kind in PAIRS[:1] if toy else PAIRS:
+
+        def operands(x_kind=x_kind, w_kind=w_kind):
+            x = values()[:16]
+            return jaxcube.quantize(x, x_kind) if x_kind else x, jaxcube.quantize(values(), w_kind)
+
+        plain = jitted(partial(dequantize_then_multiply, dtype="bfloat16"))
+        contenders = {"Xla()": jitted(jaxcube.quant_matmul), "dequantize, multiply": plain}
+        name = f"quant_matmul 16x{size}x{size} {x_kind or 'bfloat16'} by {w_kind}"
+        yield Case(name, operands, contenders, same_results=False)
+
+
 def cases(toy):
     """The copy, and then the others, those that matter most first."""
     words, tokens, size = (4096, 2, 32) if toy else (2**28, 16384, 8192)
@@ -193,5 +219,6 @@ def cases(toy):
         *(matmul(size, dtype) for dtype in ("float16", "int8", "float32")),
         *packed_matmuls(size // 16, size),
         *other_token_ops(tokens),
+        *quantizers(max(size, 64), toy),
         *fused[4:],
     ]

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+import jaxcube
 from benchmarks.peers import over_tokens, unpacked
 
 TOPS = {"int8": 127, "int4": 7, "fp8": 448, "mxfp4": 6, "mxfp8": 448}
@@ -45,6 +46,9 @@ def plain_fake_quantize(x, q, batch=None):
     return over_tokens(one_row, x, batch)
 
 
+QUANTIZER_PEERS = {jaxcube.quantize: plain_quantize, jaxcube.fake_quantize: plain_fake_quantize}
+
+
 def plain_dequantize(quantized):
     values, scale, q = *quantized, quantized.quantizer
     if q.name == "mxfp4":
@@ -57,7 +61,7 @@ def plain_dequantize(quantized):
     return (units * scale).reshape(len(values), -1)
 
 
-@partial(jax.jit, static_argnums=2)
+@partial(jax.jit, static_argnames="dtype")
 def dequantize_then_multiply(x, w, dtype):
     a = plain_dequantize(x) if isinstance(x, tuple) else x
     a, b = a.astype(dtype), plain_dequantize(w).astype(dtype)

@@ -22,6 +22,7 @@ def test_at_toy_sizes_every_contender_agrees_or_is_reported_absent():
     assert {"copy", "flat_quant", "philox", "clamp", "matmul", "w4a8_matmul", "quant_matmul"} <= {
         row[0].split()[0] for row in rows
     }
+    assert {"quantize", "fake_quantize"} <= {row[0].split()[0] for row in rows}
     assert {"jit(vmap(...))", "torch.compile", "Triton, 4 warps"} <= {row[1] for row in rows}
     for case, contender, *figures in rows:
         if figures[0] not in ("absent: no torch", "absent: no triton"):

@@ -27,14 +27,10 @@ PAIRS = [
 
 
 def quantizers(shapes=(DECODE, PREFILL), libraries=True):
-    ops = {
-        jaxcube.quantize: quantizer_peers.plain_quantize,
-        jaxcube.fake_quantize: quantizer_peers.plain_fake_quantize,
-    }
     for shape in shapes:
         x = normal(shape, "bfloat16")
         yield Case("copy", described(shape, "bfloat16"), jnp.copy, (x,))
-        for op, plain in ops.items():
+        for op, plain in quantizer_peers.QUANTIZER_PEERS.items():
             for q in QUANTIZERS:
                 others = peers.in_both_schedules(plain, x, q)
                 if libraries:

@@ -62,7 +62,9 @@ def round_to(x: Array, dtype: DTypeLike) -> Array:
     if dtype == jnp.float32:
         return x.astype(jnp.float32)
     if dtype == jnp.bfloat16:
-        return lax.reduce_precision(x.astype(jnp.float32), exponent_bits=8, mantissa_bits=BFLOAT16_MANTISSA)
+        return lax.reduce_precision(
+            x.astype(jnp.float32), exponent_bits=8, mantissa_bits=BFLOAT16_MANTISSA
+        )
     # The CPU keeps a trip through float16, and a barrier would cost it a pass over memory.
     return lax.platform_dependent(
         x,

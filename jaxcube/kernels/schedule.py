@@ -22,12 +22,12 @@ Index = int | Array
 Kernel = Callable[..., Any]
 
 
-def repeat(count: Index, step: Callable[[Any, Any], Any], state: Any) -> Any:
+def repeat(count: Index, step: Callable[[Any, Any], Any], state: Any, unroll: int = 1) -> Any:
     """`lax.fori_loop` with an int32 counter, and no loop where one step is all."""
     if isinstance(count, int) and count == 1:
         return step(jnp.int32(0), state)
     with jax.enable_x64(False):
-        return lax.fori_loop(0, count, step, state)
+        return lax.fori_loop(0, count, step, state, unroll=unroll if unroll > 1 else None)
 
 
 def with_gradient_of(plain: Callable[..., Any], fast: Callable[..., Any]) -> Callable[..., Any]:

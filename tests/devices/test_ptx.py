@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import jaxcube
+from jaxcube import Quantizer
 from jaxcube.devices import Ascend, Xla
 from tests.devices.h100 import APPROXIMATE_DIVISION, compile_for_h100, tokens
 
@@ -108,3 +109,52 @@ def test_philox_writes_its_words_once_and_shares_the_rounds():
 
 def test_packing_is_one_pass():
     assert compile_for_h100(jaxcube.pack_int4, ((4096, 4096), "int8")).count("fusion") == 1
+
+
+@pytest.mark.parametrize(
+    ("op", "quantizer", "device"),
+    [
+        (jaxcube.quantize, Quantizer("int8"), None),
+        (jaxcube.quantize, Quantizer("int4", 128, symmetric=False), Ascend("910B2")),
+        (jaxcube.fake_quantize, Quantizer("fp8"), None),
+    ],
+)
+def test_the_quantizers_divide_exactly_and_fuse_no_product(op, quantizer, device):
+    run = partial(op, quantizer=quantizer, device=Xla(like=device))
+    compiled = compile_for_h100(run, ((4096, 4096), "bfloat16"))
+    assert "rcp.rn.f64" in compiled.ptx and not APPROXIMATE_DIVISION.search(compiled.ptx)
+    assert "fma.rn.f32" not in compiled.ptx and compiled.count("while") == 0
+
+
+def test_the_mx_twin_of_flat_quant_rounds_y():
+    twin = partial(jaxcube.fake_flat_quant, quantizer="mxfp4")
+    compiled = compile_for_h100(twin, *tokens(4096, 64, 64, "float16"))
+    assert re.search(r"and\.b32 .*, -65536;", compiled.ptx)  # 8 significant bits
+
+
+def test_stochastic_rounding_compiles():
+    def noisy(x, key):
+        return jaxcube.fake_quantize(x, "mxfp4", key=key)
+
+    compiled = compile_for_h100(noisy, ((4096, 4096), "float32"), ((2,), "uint32"))
+    assert "mul.hi.u32" in compiled.ptx and not APPROXIMATE_DIVISION.search(compiled.ptx)
+
+
+@pytest.mark.parametrize(
+    ("x_kind", "w_kind", "dtype"),
+    [
+        ("int8", Quantizer("int4", 256), "int8"),
+        ("fp8", "fp8", "bfloat16"),
+        ("mxfp8", "mxfp4", "bfloat16"),
+        (None, Quantizer("int8", symmetric=False), "float16"),
+    ],
+)
+def test_quantized_products_use_the_tensor_cores_and_keep_their_roundings(x_kind, w_kind, dtype):
+    def run(x, w):
+        x = jaxcube.quantize(x, x_kind) if x_kind else x
+        return jaxcube.quant_matmul(x, jaxcube.quantize(w, w_kind))
+
+    compiled = compile_for_h100(run, *[((2048, 2048), "float16")] * 2)
+    assert on_tensor_cores(compiled, dtype) and "tf32" not in compiled.ptx
+    assert "fma.rn.f32" not in compiled.ptx and not APPROXIMATE_DIVISION.search(compiled.ptx)
+    assert x_kind or (rounds_to(compiled, dtype) and stores(compiled, dtype, (2048, 2048)))

@@ -5,7 +5,14 @@ import numpy as np
 from jax import Array, lax
 
 from jaxcube.core.quantizer import Element, Quantizer
-from jaxcube.core.rounding import FLOAT32_MANTISSA, from_bits, magnitude_bits, nan_unless, to_bits, with_sign_of
+from jaxcube.core.rounding import (
+    FLOAT32_MANTISSA,
+    from_bits,
+    magnitude_bits,
+    nan_unless,
+    to_bits,
+    with_sign_of,
+)
 
 # Adding this leaves a small float, rounded to the nearest even integer, in the low bits.
 _ROUNDER = np.float32(1.5 * 2**23)
@@ -21,7 +28,9 @@ def levels(z: Array, quantizer: Quantizer, noise: Array | None = None) -> Array:
     """
     element = quantizer.element
     if element.mantissa is None:
-        return _round(jnp.clip(z, element.lowest, element.top), quantizer, noise).astype(jnp.float32)
+        return _round(jnp.clip(z, element.lowest, element.top), quantizer, noise).astype(
+            jnp.float32
+        )
     steps, exponent = _in_steps(z, element)
     step = from_bits(exponent - element.mantissa << FLOAT32_MANTISSA)
     return with_sign_of(to_bits(z), _round(steps, quantizer, noise).astype(jnp.float32) * step)

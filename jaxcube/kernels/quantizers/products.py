@@ -88,7 +88,7 @@ def product(
         if block is None:
             return some_columns((w, bias))
         if call.integer_dtype:  # one group is widened at a time, and the sums stay in the cache
-            return map_columns(some_columns, (w, bias), block // max(4 * m, call.group))
+            return map_columns(some_columns, (w, bias), block // max(m, call.group))
         return map_columns(some_columns, (w, bias), block * (4 if m > _FEW_ROWS else 1) // call.k)
 
     return some_rows(x) if block is None else map_blocks(some_rows, x, max(4 * block // call.k, 1))
@@ -131,12 +131,12 @@ def _of_floats(a: Array, x: Any, w: Rows, call: QuantMatmul, on: Units) -> tuple
 
     units = rows.in_units(w.values, call.w, call.w.per_byte)
     parts = {"codes": units, "scale": w.scale, "offset": w.offset}
-    operands = {k: v.reshape(w.scale.size, -1) for k, v in parts.items() if v is not None}
+    operands = {k: v.ravel().reshape(w.scale.size, -1) for k, v in parts.items() if v is not None}
     # The cube of the 950 reads FP8 and MX itself.
     on_cube = isinstance(call.x, Quantizer) and dtype == _BFLOAT16
     b = widen(**operands) if on_cube else on.elementwise(widen, operands)
     sums = Matmul(len(a), n, call.k, FP8 if on_cube else dtype, _FLOAT32, transpose_b=True)
-    total = on.matmul(a, b.reshape(n, -1)[:, : call.k], sums)
+    total = on.matmul(a, b.ravel().reshape(n, -1)[:, : call.k], sums)
     return total, Columns(scale=w.scale.T, row_scale=x.scale) if call.scales_last else Columns()
 
 
@@ -178,7 +178,9 @@ def _by_groups(a: Array, x: Rows, w: Rows, call: QuantMatmul, on: Units) -> tupl
         zero = jnp.zeros_like(
             jax.tree.reduce(lambda s, v: s + v[:1, :1].astype(_FLOAT32), (x, w), 0)
         )
-        return repeat(call.k // size, step, jnp.broadcast_to(zero, (sums.m, sums.n)))
+        # With many rows, it pays to add several groups in one pass over the total.
+        unroll = 8 if sums.m > _FEW_ROWS else 1
+        return repeat(call.k // size, step, jnp.broadcast_to(zero, (sums.m, sums.n)), unroll)
 
     columns = Columns(row_scale=None if x_grouped else x.scale)
     if not call.halves_x:

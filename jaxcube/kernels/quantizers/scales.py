@@ -73,9 +73,9 @@ def linear(
             offset = (element.top - _quotient(_rounded(high * ratio), scale)).astype(jnp.float32)
             inverse = _quotient(1, scale)
         factor = scale * lift if formula.divides else inverse / lift
-        subnormal = from_bits((scale / _SUBNORMAL_STEP).astype(jnp.int32))
-        stored = jnp.where(scale < _LEAST_NORMAL, subnormal, scale.astype(jnp.float32))
-        return Scaling(stored, offset, factor.astype(jnp.float32))
+        subnormal = (scale / _SUBNORMAL_STEP).astype(jnp.int32)
+        bits = jnp.where(scale < _LEAST_NORMAL, subnormal, to_bits(scale.astype(jnp.float32)))
+        return Scaling(from_bits(bits), offset, factor.astype(jnp.float32))
 
 
 def apply(values: Array, factor: Array, formula: Formula) -> Array:
