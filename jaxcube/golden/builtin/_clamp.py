@@ -192,9 +192,7 @@ def _edges(dtype: np.dtype, number: int, tensors: tuple[bool, bool] | None) -> P
     return plant
 
 
-def _lift_subnormal_results(
-    values: np.ndarray, triple: np.ndarray, tensors: tuple[bool, bool]
-) -> None:
+def _lift_subnormal_results(values: np.ndarray, triple: Any, tensors: tuple[bool, bool]) -> None:
     low, high = (triple[1 + each] if tensors[each] else _EDGE_BOUNDS[each] for each in (0, 1))
     result, own = np.minimum(np.maximum(triple[0], low), high), wide(values)
     normal = float(ml_dtypes.finfo(values.dtype).smallest_normal)
