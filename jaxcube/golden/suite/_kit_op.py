@@ -29,12 +29,12 @@ def kit_op(
     function = reference.function
     assert function is not None
     names, keywords = _binding(function, len(inputs), attributes)
+    results = ["output"] if len(outputs) == 1 else [f"output{n}" for n in range(len(outputs))]
+    outs = {name: _output(entry) for name, entry in _flattened(results, outputs, taken=())}
     ins = {
         name: _input(entry, attributes.get(name))
-        for name, entry in _flattened(names, inputs, taken=attributes.keys() - names)
+        for name, entry in _flattened(names, inputs, taken=[*outs, *keywords])
     }
-    results = ["y"] if len(outputs) == 1 else [f"y{n}" for n in range(len(outputs))]
-    outs = {name: _output(entry) for name, entry in _flattened(results, outputs, taken=ins.keys())}
 
     def call(*arrays: np.ndarray, **_: Any) -> list[Any]:
         rest = iter(arrays)
@@ -69,7 +69,7 @@ def _binding(
 
 
 def _flattened(
-    names: Sequence[str], operands: list[Operand], taken: Any
+    names: Sequence[str], operands: list[Operand], taken: Sequence[str]
 ) -> Iterator[tuple[str, Entry]]:
     """The tensors that are present. Those of a list `x` are called `x_0`, `x_1` and so on."""
     used = set(taken)

@@ -1,5 +1,6 @@
 """Writes a folder for every case of a list."""
 
+import os
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -41,7 +42,8 @@ def write_cases(
 
     def record(entries: Entries) -> None:
         if jax.process_index() == 0:
-            write_index(folder, Path(cases).name, entries, whole=not only)
+            renewed = {row.name for row in rows} if only else None
+            write_index(folder, os.path.relpath(cases, folder), entries, renewed)
 
     def write(row: Listed) -> Outcome:
         start, place = time.perf_counter(), folder / row.name

@@ -62,6 +62,14 @@ def test_inputs_come_in_order_and_attributes_by_name():
     assert (manifest.options["shift"], manifest.options["attribute_dtype"]) == (0.1, 27)
 
 
+def test_inputs_may_have_the_names_of_options():
+    def add(self, data, output, seed, dtype, *, force):
+        return self + data + output + seed + dtype + force
+
+    assert write(add, input_shapes=str([(4, 64)] * 5), attributes="{'force': 1}")
+    np.testing.assert_array_equal(arrays("golden")[0], sum(arrays("input")) + 1)
+
+
 def test_lists_of_tensors():
     assert write(
         lambda xs, ys, scale: [x + y * scale for x, y in zip(xs, ys, strict=True)],

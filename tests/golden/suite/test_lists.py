@@ -124,10 +124,10 @@ def test_a_link_does_not_lead_a_case_outside():
 
 
 def test_only_some_rows():
-    text = "name,N,n\nab,1,1\nb[1],1,1\nac,1,1\n"
-    assert list(statuses(write(text, only="a*"))) == ["ab", "ac"]
+    text = "name,N,n,is_enabled\nab,1,1\nb[1],1,1\nac,1,1\nad,1,1,0\n"
+    assert list(statuses(write(text, only="a*"))) == ["ab", "ac", "ad"]
     assert list(statuses(write(text, only=["b[1]"]))) == ["b[1]"]
     index = json.loads(Path("cases/jaxcube-cases.json").read_text())
-    assert index["lists"] == {"list.csv": dict.fromkeys(["ab", "ac", "b[1]"])}
+    assert index["lists"] == {"../list.csv": dict.fromkeys(["ab", "ac", "b[1]"])}
     with pytest.raises(ValueError, match="matches 'z'"):
         write(text, only="z")
