@@ -28,7 +28,7 @@ type Options = dict[str, Any]
 BAD_INPUT = (ValueError, TypeError, OSError, MemoryError)
 _NAMES = ("name", "testcase_name")
 _ABOUT = (*_NAMES, "is_enabled", "remark", "remarks")  # columns that are no options
-_KIT_OPTIONS = ("seed", "data", "allow_non_finite", "allow_subnormal")
+_KIT_OPTIONS = ("seed", "data", "allow_non_finite", "allow_subnormal", "header")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -19,6 +19,7 @@ from jaxcube.golden.files._storage import CHUNK_SIZE
 from jaxcube.golden.suite._folders import judged
 from jaxcube.golden.suite._kernel import anchored, find_command, run_command
 from jaxcube.golden.suite._lists import BAD_INPUT, AnyOp, Listed, Options, as_op, read_cases
+from jaxcube.golden.suite._memory import forgetting_programs
 from jaxcube.golden.suite._summary import Outcome, Summary, counted
 from jaxcube.golden.suite._workplace import Workplace
 from jaxcube.golden.writing._write import Folder, Progress
@@ -70,7 +71,7 @@ def run_cases(
     plan = [each for row in rows for each in _trials(op, row, options)]
     new = [each for each in (folder, *folder.parents) if not os.path.lexists(each)]
     try:
-        return Summary(tuple(test.run_all(counted(plan, progress))))
+        return Summary(tuple(test.run_all(forgetting_programs(counted(plan, progress)))))
     finally:
         with contextlib.suppress(OSError):  # it holds the cases that failed
             for each in new:

@@ -12,6 +12,7 @@ from jaxcube.core.files import making_folders
 from jaxcube.golden.files._storage import CHUNK_SIZE
 from jaxcube.golden.suite._index import Entries, write_index
 from jaxcube.golden.suite._lists import BAD_INPUT, AnyOp, Listed, as_op, read_cases
+from jaxcube.golden.suite._memory import forgetting_programs
 from jaxcube.golden.suite._summary import Outcome, Summary, counted
 from jaxcube.golden.writing._write import Folder, Progress
 
@@ -60,7 +61,7 @@ def write_cases(
     with making_folders([folder]):
         # If this run is killed, the cases of an earlier one must not pass for this list's.
         record(dict.fromkeys((row.name for row in rows), "the writing of the list was interrupted"))
-    outcomes = tuple(map(write, counted(rows, progress)))
+    outcomes = tuple(map(write, forgetting_programs(counted(rows, progress))))
     record(
         {
             each.name: None if each.status == "written" else each.reason

@@ -4,6 +4,7 @@ import json
 import os
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 
@@ -121,6 +122,21 @@ def test_a_link_does_not_lead_a_case_outside():
     os.makedirs("cases"), os.mkdir("elsewhere"), os.symlink("../elsewhere", "cases/a")
     assert "is a link" in write("name,N,n\na,1,1\n").error
     assert not os.listdir("elsewhere")
+
+
+def test_compiled_programs_do_not_pile_up(monkeypatch):
+    """Emptying the caches for real would slow the other tests."""
+
+    @golden.op(inputs={"x": In("N", "float32")}, outputs={"y": Out("N", "float32")})
+    def negative(x):
+        held.append(len(client.live_executables()))
+        return compiled(x)
+
+    held, client, compiled = [], jax.local_devices()[0].client, jax.jit(lambda x: -x)
+    monkeypatch.setattr(jax, "clear_caches", compiled.clear_cache)
+    monkeypatch.setattr("jaxcube.golden.suite._memory._MOST_PROGRAMS", 2)
+    assert write("N\n" + "\n".join(map(str, range(1, 13))), negative)
+    assert max(held) - held[0] <= 3
 
 
 def test_only_some_rows():
