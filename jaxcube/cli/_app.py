@@ -6,6 +6,8 @@ import io
 import signal
 import sys
 from collections.abc import Iterator
+from typing import Annotated
+lazy from importlib.metadata import version
 
 import typer
 from typer.core import TyperGroup
@@ -45,6 +47,24 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"jaxcube {version('jaxcube')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[
+        bool,
+        typer.Option("--version", help="Show the version.", callback=_show_version, is_eager=True),
+    ] = False,
+) -> None:
+    pass
+
+
 app.add_typer(_golden.app, name="golden")
 app.add_typer(_test.app, name="test")
 app.command()(compare)

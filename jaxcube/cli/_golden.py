@@ -16,7 +16,7 @@ from jaxcube.cli._summary import Cases, Only, write_list
 from jaxcube.golden.builtin import BUILT_IN
 
 # The options of a user's op that are flags. The others are given with --set.
-_FLAGS = ("dtype", "seed", "data", "inputs", "allow_non_finite", "allow_subnormal")
+_FLAGS = ("dtype", "seed", "data", "inputs", "allow_non_finite", "allow_subnormal", "header")
 _PROCESSES = "Several processes (the same command in each, and a folder that all can reach)"
 Force = Annotated[
     bool, Option("--force", help="Replace files in the way that no seed can make again.")

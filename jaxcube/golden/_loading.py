@@ -41,7 +41,7 @@ def load_op(name: str) -> Op:
         hint = f"; its ops are {', '.join(ops)}" if ops else ""
         raise ValueError(f"{path} has no function {attribute!r}{hint}")
 
-    def refuse(**_: Any) -> None:
+    def refuse(**_: Any) -> Any:
         raise ValueError(
             f"{name} is a bare function: declare its inputs and outputs with @golden.op, or take "
             "them from a list with --cases"

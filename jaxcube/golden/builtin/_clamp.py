@@ -1,50 +1,35 @@
 """The inputs and the golden of Ascend C's Clamp example."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Annotated, Any
 
-import jax
 import ml_dtypes
 import numpy as np
+lazy import jax
 
-from jaxcube import ops
 from jaxcube.core.dtypes import parse_dtype
-from jaxcube.core.integers import ceil_div
-from jaxcube.devices import Xla
 from jaxcube.golden._arguments import Bounds, parse_bounds, whole
 from jaxcube.golden.builtin._options import (
-    Dtype,
-    Range,
-    Soc,
-)
-from jaxcube.golden.declaring._op import (
-    AllowSubnormal,
-    Data,
-    InputFolder,
-    Option,
-    Seed,
-    builtin,
-)
-from jaxcube.golden.files._manifest import Output
-from jaxcube.golden.files._storage import Layout, is_float, wide
-from jaxcube.golden.writing._case import (
     GOLDEN,
     OUTPUT,
     TILING,
-    Case,
-    Files,
-    Input,
+    Dtype,
+    Range,
+    Soc,
     choose_chip,
-    constant,
-    even_step,
-    padded,
     soc_option,
 )
-from jaxcube.golden.writing._inputs import Inputs
+from jaxcube.golden.declaring._case import Case
+from jaxcube.golden.declaring._op import AllowSubnormal, Data, InputFolder, Option, Seed, builtin
+from jaxcube.golden.declaring._tensors import In, Out
+from jaxcube.golden.files._storage import Layout, is_float, limits, wide
+from jaxcube.golden.writing._blocks import even_step
+from jaxcube.golden.writing._inputs import Drawn, Made, Supply
 from jaxcube.golden.writing.data._edges import Plant, special_values, sprinkle
 from jaxcube.golden.writing.data._magnitudes import require_clear_of_subnormals
-from jaxcube.golden.writing.data._random import limits, uniform
+from jaxcube.golden.writing.data._random import uniform
+lazy from jaxcube import ops
+lazy from jaxcube.devices import Xla
 
 _PATHS = {
     "src": "input/input_src.bin",
@@ -54,6 +39,8 @@ _PATHS = {
 _RANGES = {"range": (-100, 100), "min_range": (-80, 30), "max_range": (0, 100)}
 _TENSOR_BOUNDS = {1: (True, True), 2: (True, False), 3: (False, True), 4: (False, False)}
 _EDGE_BOUNDS = (10, 50)  # the scalar bounds of edge data, which other elements then tie with
+_TILING = np.dtype([("count", "<u4"), ("dataSize", "<u4"), ("mode", "<u4")])
+_SMALL = 1 << 16  # elements; all smaller cases are padded to this, and share one compilation
 
 
 @builtin
@@ -76,7 +63,7 @@ def clamp(
     inputs: InputFolder = None,
     allow_subnormal: AllowSubnormal = False,
     soc: Soc = None,
-) -> Callable[[int], Case]:
+) -> Case:
     """Clamp: the source, both bounds, the tiling file and the result.
 
     Each file has `data_size` elements, and the golden is zero from `count` on. Either defaults to
@@ -84,64 +71,51 @@ def clamp(
     minimum, or 4, the default, for both; a scalar is element 0 of its file. With `inputs`, these
     three default to the tiling file there.
     """
-    dtype, given = (
-        parse_dtype(dtype),
-        dict(zip(_RANGES, (range, min_range, max_range), strict=True)),
+    dtype, given = parse_dtype(dtype), (range, min_range, max_range)
+    supply = Supply.of(
+        seed, data, inputs, allow_non_finite=False, allow_subnormal=allow_subnormal, ranges=given
     )
-    supply = Inputs.of(seed, data, inputs, *given.values(), allow_subnormal=allow_subnormal)
     count, data_size, mode = _sizes(supply, dtype, count, data_size, mode)
-    ranges = {name: parse_bounds(name, each) for name, each in given.items()}
-    layout, tensors = Layout(dtype, (data_size,)), _TENSOR_BOUNDS[mode]
+    ranges = {name: parse_bounds(name, each) for name, each in zip(_RANGES, given, strict=True)}
+    tensors = _TENSOR_BOUNDS[mode]
 
-    def run(device: Xla, *operands: Any) -> jax.Array:
+    def run(device: Xla, x: Any, *bounds: Any) -> jax.Array:
+        low, high = (each if full else each[0] for each, full in zip(bounds, tensors, strict=True))
         with jax.enable_x64(dtype.itemsize == 8):
-            return ops.clamp(*operands, device=device)
+            return ops.clamp(x, low, high, device=device)
 
-    def build(chunk_size: int) -> Case:
-        piece = even_step(max(count, 1), chunk_size // dtype.itemsize)
+    def check(device: Xla) -> None:
+        with jax.enable_x64(dtype.itemsize == 8):
+            jax.eval_shape(partial(run, device), *[jax.ShapeDtypeStruct((_SMALL,), dtype)] * 3)
 
-        def check(device: Xla) -> None:
-            shapes = [(piece,) * tensor for tensor in (True, *tensors)]
-            with jax.enable_x64(dtype.itemsize == 8):
-                operands = [jax.ShapeDtypeStruct(shape, dtype) for shape in shapes]
-                jax.eval_shape(partial(run, device), *operands)
-
-        def step(files: Files, number: int) -> None:
-            start, stop = number * piece, min((number + 1) * piece, count)
-            x, low, high = (
-                padded(files[path].read(start, stop), (piece,))
-                if tensor
-                else files[path].read(0, 1).reshape(())
-                for path, tensor in zip(_PATHS.values(), (True, *tensors), strict=True)
-            )
-            files[GOLDEN].write(start, np.asarray(run(device, x, low, high))[: stop - start])
-
-        chip = choose_chip(soc, check, ("950",))
-        device = Xla(like=chip)
-        sizes = {"count": count, "data_size": data_size, "mode": mode}
-        return Case(
-            "clamp",
-            sizes | {"dtype": dtype.name} | ranges | supply.options | soc_option(soc, chip),
-            [
-                *_operands(supply, layout, ranges, tensors),
-                constant(
-                    TILING, np.array([*sizes.values()], "<u4"), basis=supply.find("tiling", TILING)
-                ),
-            ],
-            goldens={GOLDEN: layout},
-            outputs=(Output("output", OUTPUT, GOLDEN, "exact"),),
-            steps=ceil_div(count, piece),
-            step=step,
-        )
-
-    return build
+    chip = choose_chip(soc, check, ("950",))
+    # The file of a scalar bound is as long as the others, but is read only up to its element 0.
+    shapes = ["size" if full else "bound_size" for full in (True, *tensors)]
+    values = _values(supply, dtype, ranges, tensors)
+    record = Made(np.array((count, data_size, mode), _TILING), basis=supply.find("tiling", TILING))
+    options = {"count": count, "data_size": data_size, "mode": mode, "dtype": dtype.name}
+    return Case(
+        options=options | ranges | supply.options | soc_option(soc, chip),
+        sizes={"size": data_size, "bound_size": data_size},
+        inputs={
+            name: In(shape, dtype, file=path, values=values[name])
+            for (name, path), shape in zip(_PATHS.items(), shapes, strict=True)
+        }
+        | {"tiling": In(3, "uint32", file=TILING, values=record)},
+        outputs={"output": Out("size", dtype, file=OUTPUT, golden=GOLDEN, rule="exact")},
+        compute=lambda _, *operands: [run(Xla(like=chip), *operands)],
+        supply=supply,
+        stream={"size": count, "bound_size": 1},
+        steps=lambda chunk: {"size": even_step(count, chunk // dtype.itemsize), "bound_size": 1},
+        padding={"size": _SMALL},
+    )
 
 
-def _sizes(supply: Inputs, dtype: np.dtype, count: Any, size: Any, mode: Any) -> tuple[int, ...]:
+def _sizes(supply: Supply, dtype: np.dtype, count: Any, size: Any, mode: Any) -> tuple[int, ...]:
     if size is None and (shape := supply.shape_of("src", _PATHS["src"], dtype)) is not None:
         size = Layout(dtype, shape).size
     if tiling := supply.find("tiling", TILING):
-        saved = supply.users_own("tiling", TILING, Layout(np.dtype("u4"), (3,))).source(0, 3)
+        saved = supply.read("tiling", TILING, np.dtype("u4"), 3)
         if saved[1] != size:
             raise ValueError(f"{tiling} says data_size {saved[1]}, not {size} elements of {dtype}")
         count, mode = saved[0] if count is None else count, saved[2] if mode is None else mode
@@ -152,12 +126,12 @@ def _sizes(supply: Inputs, dtype: np.dtype, count: Any, size: Any, mode: Any) ->
     return count, size, whole("mode", 4 if mode is None else mode, 1, 4)
 
 
-def _operands(
-    supply: Inputs, layout: Layout, ranges: dict[str, Any], tensors: tuple[bool, bool]
-) -> list[Input]:
-    dtype, operands = layout.dtype, []
+def _values(
+    supply: Supply, dtype: np.dtype, ranges: dict[str, Any], tensors: tuple[bool, bool]
+) -> dict[str, Drawn]:
+    operands = {}
     normal = is_float(dtype) and not supply.allow_subnormal
-    for number, ((name, path), option) in enumerate(zip(_PATHS.items(), _RANGES, strict=True)):
+    for number, (name, option) in enumerate(zip(_PATHS, _RANGES, strict=True)):
         low, high = ranges[option] or (
             max(_RANGES[option][0], limits(dtype)[0]),
             _RANGES[option][1],
@@ -167,7 +141,7 @@ def _operands(
             flag, least = "--" + option.replace("_", "-"), ml_dtypes.finfo(dtype).smallest_normal
             require_clear_of_subnormals(name, max(-low, high), float(least), f"use a wider {flag}")
         edges = _edges(dtype, number, tensors if normal else None)
-        operands.append(supply.make(number, name, path, layout, values, edges))
+        operands[name] = Drawn(values, edges)
     return operands
 
 

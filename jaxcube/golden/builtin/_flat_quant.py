@@ -1,29 +1,17 @@
 """The files of the FlatQuant kernel test (hicann/ops-nn, quant/flat_quant/tests/ut/op_kernel)."""
 
-import dataclasses
-import functools
 import math
 import re
-from collections.abc import Callable
 from typing import Annotated, Any
 
 import numpy as np
 
-from jaxcube import ops
 from jaxcube.core.arguments import flag
 from jaxcube.core.dtypes import parse_dtype
 from jaxcube.core.integers import ceil_div
-from jaxcube.devices import MAX_TOKENS, Xla
-from jaxcube.golden._arguments import (
-    Shape,
-    parse_bounds,
-    parse_integers,
-    parse_shape,
-    real,
-    whole,
-)
-from jaxcube.golden.builtin._flat_quant_data import operand_inputs, results
-from jaxcube.golden.builtin._flat_quant_op import SCALE_RTOL, Op, file_name
+from jaxcube.golden._arguments import Shape, parse_bounds, parse_integers, parse_shape, real, whole
+from jaxcube.golden.builtin._flat_quant_data import operand_inputs
+from jaxcube.golden.builtin._flat_quant_op import SCALE_RTOL, FlatQuant, file_name
 from jaxcube.golden.builtin._flat_quant_tiling import (
     host_plan,
     remark_on_vendor_faults,
@@ -31,11 +19,8 @@ from jaxcube.golden.builtin._flat_quant_tiling import (
     tiling_file,
     tokens_per_core,
 )
-from jaxcube.golden.builtin._options import (
-    Dtype,
-    Range,
-    Soc,
-)
+from jaxcube.golden.builtin._options import Dtype, Range, Soc, choose_chip, soc_option
+from jaxcube.golden.declaring._case import Case
 from jaxcube.golden.declaring._op import (
     AllowNonFinite,
     AllowSubnormal,
@@ -45,18 +30,12 @@ from jaxcube.golden.declaring._op import (
     Seed,
     builtin,
 )
-from jaxcube.golden.files._storage import Layout
-from jaxcube.golden.writing._case import (
-    Case,
-    Files,
-    Input,
-    choose_chip,
-    constant,
-    even_step,
-    padded,
-    soc_option,
-)
-from jaxcube.golden.writing._inputs import Inputs
+from jaxcube.golden.declaring._tensors import In
+from jaxcube.golden.writing._inputs import Made, Supply
+lazy from jaxcube import ops
+lazy from jaxcube.devices import MAX_TOKENS, Xla
+
+_FP4_BLOCK = 32
 
 
 @builtin
@@ -85,7 +64,7 @@ def flat_quant(
     allow_non_finite: AllowNonFinite = False,
     allow_subnormal: AllowSubnormal = False,
     soc: Soc = None,
-) -> Callable[[int], Case]:
+) -> Case:
     """FlatQuant: x, both factors, the tiling struct, scales and codes.
 
     `shape` is (K, M, N), with any number K of tokens; an `x.npy` among `inputs` gives it too.
@@ -93,8 +72,7 @@ def flat_quant(
     which takes `dst_type_max` and `no_p2`. See `jaxcube.flat_quant` and `jaxcube.flat_quant_mx`.
     A tiling file or a manifest among `inputs` gives the shape and the options that are left out.
     """
-    allowed = {"allow_non_finite": allow_non_finite, "allow_subnormal": allow_subnormal}
-    supply = Inputs.of(seed, data, inputs, range, **allowed)
+    supply = Supply.of(seed, data, inputs, allow_non_finite, allow_subnormal, [range])
     dtype = parse_dtype(dtype)
     if dtype.name not in SCALE_RTOL:
         raise TypeError(f"dtype must be {' or '.join(SCALE_RTOL)}, as on the chip; got {dtype}")
@@ -105,62 +83,48 @@ def flat_quant(
     out_dtype = supply.earlier("out_dtype", "int4") if out_dtype is None else out_dtype
     codes = parse_dtype(out_dtype, "out_dtype")
     ratios = real("clip_ratio", clip_ratio), real("dst_type_max", dst_type_max)
-    op = Op(k, m, n, dtype, codes, *ratios, not flag("no_p2", no_p2) and saved.has_p2)
-    groups, kind = _group_list(supply, op, group_list, group_list_type, saved.group_list_type)
+    op = FlatQuant(k, m, n, dtype, codes, *ratios, not flag("no_p2", no_p2) and saved.has_p2)
+    listed, kind = _group_list(supply, op, group_list, group_list_type, saved.group_list_type)
     bounds = parse_bounds("range", range)
 
-    def build(chunk_size: int) -> Case:
-        most = min(chunk_size // (op.m * op.n * dtype.itemsize), MAX_TOKENS)
-        piece = even_step(op.k, most)
-        chip = choose_chip(
-            soc, functools.partial(op.check, tokens=piece), ("910B2", "950")[op.mx :]
+    chip = choose_chip(soc, op.check, ("910B2", "950")[op.mx :])
+    options = op.options | {"range": bounds} | supply.options | soc_option(soc, chip)
+    live, count, groups = k, 0, In(None)
+    if listed is not None:
+        live, count = (
+            min(int(ops.tokens_to_process(listed, kind, k, Xla(like=chip))), k),
+            len(listed),
         )
-        device = Xla(like=chip)
-        live = op.k
-        if groups is not None:
-            listed = groups.source(0, groups.layout.size).reshape(groups.layout.shape)
-            live = min(int(ops.tokens_to_process(listed, kind, op.k, device)), op.k)
-        operands = operand_inputs(supply, op, bounds)
-        scales, values = op.goldens
-
-        def step(files: Files, number: int) -> None:
-            start, stop = number * piece, min((number + 1) * piece, live)
-            x = files[operands[0].path].read(start * op.m * op.n, stop * op.m * op.n)
-            x = padded(x.reshape(-1, op.m, op.n), (piece, op.m, op.n))
-            factors = [files[each.path].read_all() for each in operands[1:]]
-            for path, result in zip((values, scales), op.run(device, x, *factors), strict=True):
-                rows = np.asarray(result)
-                files[path].write(start * rows[0].size, rows[: stop - start])
-
-        plan = host_plan(chip, op, min(op.k if op.k <= MAX_TOKENS else live, MAX_TOKENS))
-        tiling = tiling_file(chip, op, live, 0 if groups is None else groups.layout.shape[0], kind)
-        tiling = dataclasses.replace(tiling, basis=saved.path)
-        remark_on_vendor_faults(chip, op, plan.key)
-        options = op.options | {"range": bounds} | supply.options | soc_option(soc, chip)
-        if groups is not None:
-            options |= {"group_list": tuple(listed.reshape(-1).tolist()), "group_list_type": kind}
-        return Case(
-            "flat-quant",
-            options,
-            [*operands, *([] if groups is None else [groups]), tiling],
-            op.goldens,
-            op.outputs(tokens_per_core(chip, op, live)),
-            steps=ceil_div(live, piece),
-            step=step,
-            launch={
-                "launches": tiling.layout.shape[0],
-                "tiling_key": plan.key,
-                "block_dim": plan.block_dim,
-                "workspace": plan.workspace,
-            },
-            results=results(op, live, bounds),
-        )
-
-    return build
+        path = file_name(dtype, "input_group_list")
+        groups = In(values=Made(listed, origin=supply.find("group_list", path)), file=path)
+        options |= {"group_list": tuple(listed.reshape(-1).tolist()), "group_list_type": kind}
+    operands = operand_inputs(supply, op, bounds)
+    plan = host_plan(chip, op, min(k if k <= MAX_TOKENS else live, MAX_TOKENS))
+    records = tiling_file(chip, op, live, count, kind, saved.path)
+    remark_on_vendor_faults(chip, op, plan.key)
+    return Case(
+        options=options,
+        sizes={"K": k, "M": m, "N": n},
+        inputs=operands | {"group_list": groups, "tiling": records},
+        outputs=op.outputs(tokens_per_core(chip, op, live), supply.data == "exact"),
+        compute=lambda _, *operands: op.compute(chip, *operands),
+        supply=supply,
+        stream={"K": live},
+        steps=op.steps,
+        padding=op.padding,
+        launch={
+            "launches": records.shape[0],
+            "tiling_key": plan.key,
+            "block_dim": plan.block_dim,
+            "workspace": plan.workspace,
+        },
+        computed={"scales": live * (ceil_div(m * n, _FP4_BLOCK) if op.mx else 1)},
+        remedy="leave out --range, or try --range -1,1" if bounds else "use smaller inputs",
+    )
 
 
 def _sizes(
-    shape: Shape | None, supply: Inputs, dtype: np.dtype, token: tuple[int, int]
+    shape: Shape | None, supply: Supply, dtype: np.dtype, token: tuple[int, int]
 ) -> tuple[int, ...]:
     """As given, or else those of the user's x; a raw x needs the `token` of a tiling file."""
     if shape is None:
@@ -175,16 +139,15 @@ def _sizes(
 
 
 def _group_list(
-    supply: Inputs, op: Op, given: Any, kind: int | None, saved_kind: int
-) -> tuple[Input | None, int]:
+    supply: Supply, op: FlatQuant, given: Any, kind: int | None, saved_kind: int
+) -> tuple[np.ndarray | None, int]:
     """The list and its type. Rows of two values are of type 2, whatever a tiling file says."""
     path, int64 = file_name(op.dtype, "input_group_list"), np.dtype("i8")
     kind = None if kind is None else whole("group_list_type", kind, 0, 2)
     origin = supply.find("group_list", path)
     if origin:
         shape = supply.shape_of("group_list", path, int64) or ()
-        layout = Layout(int64, (math.prod(shape),))
-        flat = supply.users_own("group_list", path, layout).source(0, layout.size)
+        flat = supply.read("group_list", path, int64, math.prod(shape))
     if given is not None:
         typed = np.array(parse_integers("group_list", given), int64)
         if origin and not np.array_equal(typed, flat):
@@ -203,8 +166,7 @@ def _group_list(
             f"{origin or 'group_list'} has the shape {list(shape)}, but a group list is [G] for "
             f"types 0 and 1, or [G, 2] for type 2; its type here is {kind}"
         )
-    listed = flat.reshape(-1, 2) if kind == 2 and flat.size % 2 == 0 else flat
-    return constant(path, listed, origin=origin), kind
+    return flat.reshape(-1, 2) if kind == 2 and flat.size % 2 == 0 else flat, kind
 
 
 def _written_shape(given: Any, size: int) -> tuple[int, ...]:

@@ -6,11 +6,9 @@ from collections.abc import Callable
 import ml_dtypes
 import numpy as np
 
-from jaxcube.core.integers import ceil_div
-from jaxcube.golden.builtin._flat_quant_op import Op, file_name
-from jaxcube.golden.files._storage import Layout
-from jaxcube.golden.writing._case import Input, Results
-from jaxcube.golden.writing._inputs import Inputs
+from jaxcube.golden.builtin._flat_quant_op import FlatQuant, file_name
+from jaxcube.golden.declaring._tensors import In
+from jaxcube.golden.writing._inputs import Drawn, Supply
 from jaxcube.golden.writing.data._edges import Plant, by_row, zeros
 from jaxcube.golden.writing.data._exact import by_matrix, widen_left, widen_right, widen_tokens
 from jaxcube.golden.writing.data._magnitudes import (
@@ -21,10 +19,8 @@ from jaxcube.golden.writing.data._magnitudes import (
 )
 from jaxcube.golden.writing.data._random import Distribution, choice, uniform
 
-_FP4_BLOCK = 32
 
-
-def operand_inputs(supply: Inputs, op: Op, bounds: Range | None) -> list[Input]:
+def operand_inputs(supply: Supply, op: FlatQuant, bounds: Range | None) -> dict[str, In]:
     """x, p1 and, if the op has it, p2."""
     # A random subnormal is lost in the rounding of its sum, but edge data has no sums to hide it.
     subnormal = supply.data != "edge" or supply.allow_subnormal
@@ -36,27 +32,31 @@ def operand_inputs(supply: Inputs, op: Op, bounds: Range | None) -> list[Input]:
         # those of the left to about 2^22, many deviations short of it. Both results need rounding.
         values = choice((np.arange(-63, 64) / 64).astype(op.dtype))
         left = choice(np.array([-1, 1, 0][: 2 + (op.m >= 16)], op.dtype))
-    partial, (k, m, n) = functools.partial, (op.k, op.m, op.n)
-    operands: list[tuple[str, tuple[int, ...], Distribution, Plant, Callable[..., None]]] = [
-        ("x", (k, m, n), values, _edges(op), partial(widen_tokens, has_p2=op.has_p2)),
-        ("p1", (m, m), left, partial(_shift, m, 2), partial(widen_left, has_p2=op.has_p2)),
-        ("p2", (n, n), values, partial(_shift, n, 1), widen_right),
-    ]
-    inputs = []
-    for number, (name, shape, drawn, edges, widen) in enumerate(operands[: 2 + op.has_p2]):
-        path = file_name(op.dtype, f"input_kronecker_{name}" if number else "input_x")
-        exact = partial(by_matrix, shape=shape[-2:], change=widen)
-        inputs.append(supply.make(number, name, path, Layout(op.dtype, shape), drawn, edges, exact))
-    return inputs
+    partial, m, n = functools.partial, op.m, op.n
+
+    def declared(
+        what: str,
+        shape: str,
+        matrix: tuple[int, int],
+        drawn: Distribution,
+        edges: Plant,
+        widen: Callable[..., None],
+    ) -> In:
+        exact = partial(by_matrix, shape=matrix, change=widen)
+        return In(
+            shape, op.dtype, file=file_name(op.dtype, what), values=Drawn(drawn, edges, exact)
+        )
+
+    tokens, rows = (partial(each, has_p2=op.has_p2) for each in (widen_tokens, widen_left))
+    p2 = declared("input_kronecker_p2", "N N", (n, n), values, partial(_shift, n, 1), widen_right)
+    return {
+        "x": declared("input_x", "K M N", (m, n), values, _edges(op), tokens),
+        "p1": declared("input_kronecker_p1", "M M", (m, m), left, partial(_shift, m, 2), rows),
+        "p2": p2 if op.has_p2 else In(None),
+    }
 
 
-def results(op: Op, live: int, bounds: Range | None) -> Results:
-    scales = ceil_div(op.m * op.n, _FP4_BLOCK) if op.mx else 1
-    remedy = "leave out --range, or try --range -1,1" if bounds else "use smaller inputs"
-    return Results(live * scales, remedy)
-
-
-def _require_normal_values(op: Op, bounds: Range, data: str) -> None:
+def _require_normal_values(op: FlatQuant, bounds: Range, data: str) -> None:
     x = u = y = Moments.of_uniform(op.dtype, *bounds)
     if data == "random":
         u = x.dot(x, op.n) if op.has_p2 else x
@@ -68,7 +68,7 @@ def _require_normal_values(op: Op, bounds: Range, data: str) -> None:
         require_clear_of_subnormals(what, values.typical, bound, "use a wider --range")
 
 
-def _edges(op: Op) -> Plant:
+def _edges(op: FlatQuant) -> Plant:
     info = ml_dtypes.finfo(op.dtype)
     # With 7 as the largest, the quarters are ties of int4 and of FP4.
     ties = np.array([7, 2.5, -0.5, 1.5, -3.5, 0.25, -0.75, 1.25, -1.75, 5, -4.5, 6.5, -7])

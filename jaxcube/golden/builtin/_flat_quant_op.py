@@ -1,20 +1,25 @@
-"""One FlatQuant job: its options, its results, and the op that computes them."""
+"""One FlatQuant job: its options, its outputs, and the op that computes them."""
 
 import dataclasses
 import functools
+from functools import partial
 from typing import Any
 
-import jax
 import ml_dtypes
 import numpy as np
+lazy import jax
 
-from jaxcube import ops
+from jaxcube.core.dtypes import INT4
 from jaxcube.core.integers import ceil_div
-from jaxcube.devices import Xla
-from jaxcube.golden.files._manifest import Output
-from jaxcube.golden.files._storage import Layout
+from jaxcube.golden.declaring._tensors import Out
+from jaxcube.golden.writing._blocks import even_step
+lazy from jaxcube import ops
+lazy from jaxcube.devices import MAX_TOKENS, Ascend, Xla
+lazy from jaxcube.golden.builtin._devices import PaddedTokens
 
-_INT4, _FP4 = np.dtype(ml_dtypes.int4), np.dtype(ml_dtypes.float4_e2m1fn)
+_FP4 = np.dtype(ml_dtypes.float4_e2m1fn)
+_BUCKETS = (64, 128, 256)  # of M and of N
+_SMALL_CASE, _SMALL_BLOCK = 1 << 23, 1 << 17  # elements, padding included
 SCALE_RTOL = {"float16": 2**-8, "bfloat16": 2**-6}
 
 
@@ -23,7 +28,7 @@ def file_name(dtype: np.dtype, what: str) -> str:
 
 
 @dataclasses.dataclass(frozen=True)
-class Op:
+class FlatQuant:
     k: int
     m: int
     n: int
@@ -34,7 +39,7 @@ class Op:
     has_p2: bool
 
     def __post_init__(self) -> None:
-        if self.codes not in (_INT4, _FP4):
+        if self.codes not in (INT4, _FP4):
             raise ValueError(f"out_dtype must be int4 or fp4, got {self.codes}")
         if self.mx and self.clip_ratio != 1:
             raise ValueError(
@@ -55,37 +60,73 @@ class Op:
         names = {"dtype": self.dtype.name, "out_dtype": "fp4" if self.mx else "int4"}
         return {"shape": (self.k, self.m, self.n), **names, **own}
 
-    @property
-    def goldens(self) -> dict[str, Layout]:
-        scales, values = Layout(np.dtype("f4"), (self.k,)), Layout(_INT4, (self.k, self.m, self.n))
-        if self.mx:
-            size = self.m * self.n
-            scales = Layout(np.dtype(ml_dtypes.float8_e8m0fnu), (self.k, ceil_div(size, 64), 2))
-            values = Layout(_FP4, (self.k, size))
+    def outputs(self, tokens_per_core: int | None, exact: bool) -> dict[str, Out]:
+        def output(what: str, shape: str, dtype: Any, token: tuple[int, int], **more: Any) -> Out:
+            golden, path = (
+                file_name(self.dtype, f"{role}_{what}") for role in ("golden", "output")
+            )
+            core = (tokens_per_core * token[0], token[1]) if tokens_per_core else None
+            more |= {"rule": "exact", "rtol": None} if exact else {}
+            return Out(shape, dtype, file=path, golden=golden, tile=token, core=core, **more)
+
+        if not self.mx:
+            return {
+                "scales": output(
+                    "quant_scale", "K", "float32", (1, 1), rtol=SCALE_RTOL[self.dtype.name]
+                ),
+                "codes": output("out", "K M N", INT4, (self.m, self.n), rule="codes", packed=True),
+            }
+        size, codes = self.m * self.n, {"rule": "codes", "packed": True, "scales": "scales"}
         return {
-            file_name(self.dtype, "golden_quant_scale"): scales,
-            file_name(self.dtype, "golden_out"): values,
+            "scales": output(
+                "quant_scale", "K ceil(M*N/64) 2", "e8m0", (ceil_div(size, 64), 2), rule="codes"
+            ),
+            "codes": output("out", "K M*N", _FP4, (1, size), **codes),
         }
 
-    def outputs(self, tokens_per_core: int | None) -> tuple[Output, Output]:
-        def output(name: str, what: str, rule: str, **more: Any) -> Output:
-            golden = file_name(self.dtype, f"golden_{what}")
-            rows, columns = self.goldens[golden].matrix
-            token = rows // self.k
-            core = (tokens_per_core * token, columns) if tokens_per_core else None
-            path = file_name(self.dtype, f"output_{what}")
-            return Output(name, path, golden, rule, tile=(token, columns), core=core, **more)
+    @functools.cached_property
+    def padding(self) -> dict[str, int]:
+        """A small case is padded to one of a few shapes, since compiling takes most of its time.
 
-        scales = output("scales", "quant_scale", "tolerance", rtol=SCALE_RTOL[self.dtype.name])
-        codes = output("codes", "out", "codes", scales="scales" if self.mx else None)
-        return (output("scales", "quant_scale", "codes") if self.mx else scales), codes
+        FP4's blocks run on from row to row, so its tokens keep their shape.
+        """
+        m, n = (next((b for b in _BUCKETS if b >= size), size) for size in (self.m, self.n))
+        if self.mx or self.n % 2:
+            m, n = self.m, self.n
+        if self.k * m * n > _SMALL_CASE:
+            return {}
+        return {"K": min(max(_SMALL_BLOCK // (m * n), 1), 1 << 10), "M": m, "N": n}
 
-    def run(self, device: Xla, x: Any, p1: Any, p2: Any = None) -> ops.Quantized:
+    def steps(self, chunk_size: int) -> dict[str, int]:
+        most = min(chunk_size // (self.m * self.n * self.dtype.itemsize), MAX_TOKENS)
+        return {"K": even_step(self.k, min(most, self.padding.get("K", most)))}
+
+    def compute(self, chip: Ascend, x: Any, *factors: Any) -> tuple[jax.Array, jax.Array]:
+        m, n = self.m, self.n
+        if x.shape[1:] != (m, n) and all(np.isfinite(each).all() for each in factors):
+            # Zeros would turn an infinite token's scale into NaN. Copies change no maximum.
+            p1, p2 = factors
+            p1[m:], p2[:, n:] = p1[:1], p2[:, :1]
+        elif not self.mx:
+            x, factors = x[:, :m, :n], (factors[0][:m, :m], factors[1][:n, :n])
+        values, scale = self._run(self._device(Xla(like=chip)), x, *factors)
+        return scale, values
+
+    def check(self, device: Xla) -> None:
+        sizes = {"K": min(self.k, 64), "M": self.m, "N": self.n} | self.padding
+        jax.eval_shape(partial(self._run, self._device(device)), *self._abstract(*sizes.values()))
+
+    def _device(self, device: Xla) -> Xla:
+        if self.mx or self.n % 2:
+            return device
+        x, p1, p2 = self._abstract(min(self.k, 64), self.m, self.n)
+        return PaddedTokens(arithmetic=device.accept_flat_quant(x, p1, p2, 4))
+
+    def _abstract(self, k: int, m: int, n: int) -> Any:
+        shapes = [(k, m, n), (m, m), (n, n)][: 2 + self.has_p2]
+        return [jax.ShapeDtypeStruct(shape, self.dtype) for shape in shapes]
+
+    def _run(self, device: Xla, x: Any, p1: Any, p2: Any = None) -> ops.Quantized:
         if self.mx:
             return ops.flat_quant_mx(x, p1, p2, dst_type_max=self.dst_type_max, device=device)
         return ops.flat_quant(x, p1, p2, clip_ratio=self.clip_ratio, device=device)
-
-    def check(self, device: Xla, tokens: int) -> None:
-        shapes = [(tokens, self.m, self.n), (self.m, self.m), (self.n, self.n)][: 2 + self.has_p2]
-        operands = [jax.ShapeDtypeStruct(shape, self.dtype) for shape in shapes]
-        jax.eval_shape(functools.partial(self.run, device), *operands)

@@ -1,37 +1,26 @@
 """The golden of Ascend C's PhiloxRandom example."""
 
-from collections.abc import Callable
+import math
 from functools import partial
 from typing import Annotated, Any
 
-import jax
 import numpy as np
+lazy import jax
 
-from jaxcube import ops
 from jaxcube.core.dtypes import parse_dtype
-from jaxcube.core.integers import ceil_div
-from jaxcube.devices import Xla
+from jaxcube.core.integers import round_up
 from jaxcube.golden._arguments import parse_integers, whole
-from jaxcube.golden.builtin._options import (
-    Soc,
-)
-from jaxcube.golden.declaring._op import (
-    Option,
-    builtin,
-)
-from jaxcube.golden.files._manifest import Output
-from jaxcube.golden.files._storage import Layout
-from jaxcube.golden.writing._case import (
-    GOLDEN,
-    OUTPUT,
-    Case,
-    Files,
-    choose_chip,
-    even_step,
-    soc_option,
-)
+from jaxcube.golden.builtin._options import GOLDEN, OUTPUT, Soc, choose_chip, soc_option
+from jaxcube.golden.declaring._case import Case
+from jaxcube.golden.declaring._op import Option, builtin
+from jaxcube.golden.declaring._tensors import Out
+from jaxcube.golden.writing._blocks import even_step
+from jaxcube.golden.writing._tensor import Block
+lazy from jaxcube import ops
+lazy from jaxcube.devices import Xla
 
 _EXAMPLE_SIZE = 32
+_RUN = 1 << 12  # words; runs are padded to a multiple of this, so that they share compilations
 
 
 @builtin
@@ -53,7 +42,7 @@ def philox(
     dtype: Annotated[Any, Option("float32, uint32 or int32.")] = "float32",
     guard: Annotated[int, Option("Zeros after the stream, which show an overrun.")] = 256,
     soc: Soc = None,
-) -> Callable[[int], Case]:
+) -> Case:
     """PhiloxRandom: the stream, then guard zeros.
 
     Give `rows`, `columns` and `stride`, which default to 32, 32 and `columns`; or `count`, for any
@@ -63,42 +52,42 @@ def philox(
     form = _form(rows, columns, stride, count)
     key, counter = _number("key", key, 2), _number("counter", counter, 4)
     dtype, guard = parse_dtype(dtype), whole("guard", guard, 0)
-    shape = (form["count"],) if count is not None else (form["rows"], form["columns"])
-    size = Layout(dtype, shape).size
-    # Rows with no gap between them are one long row.
-    dense = form.get("stride", shape[-1]) == shape[-1]
-    height, width, pitch = (1, size, None) if dense else (*shape, form["stride"])
-
+    height, width = form.get("rows", 1), form.get("columns") or form["count"]
+    pitch = form.get("stride", width)
     words = partial(ops.philox, key, rounds=rounds, dtype=dtype)
 
     def check(device: Xla) -> None:
         # One launch shows that the chip has the op. The stream goes on past any launch's limit.
         jax.eval_shape(lambda: words(counter, 4, device=device))
 
-    def build(chunk_size: int) -> Case:
-        chip = choose_chip(soc, check, ("950",))
-        across = 4 * even_step(ceil_div(width, 4), chunk_size // 16)
-        down = even_step(height, chunk_size // 4 // across)
-        pieces = ceil_div(width, across)
+    def steps(chunk_size: int) -> dict[str, int]:
+        across = even_step(width, chunk_size // 4, multiple=4)
+        return {"rows": even_step(height, chunk_size // 4 // across), "columns": across}
 
-        def step(files: Files, number: int) -> None:
-            row, column = number // pieces * down, number % pieces * across
-            start = (counter + (row * (pitch or 0) + column) // 4) % 2**128
-            piece = np.asarray(words(start, (down, across), stride=pitch, device=Xla()))
-            files[GOLDEN].write(row * width + column, piece[: height - row, : width - column])
+    def compute(block: Block) -> list[np.ndarray]:
+        down, across = block["rows"], block["columns"]
+        start = (counter + (down.start * pitch + across.start) // 4) % 2**128
+        shape = len(down), len(across)
+        if len(down) > 1 and len(across) < pitch:
+            return [np.asarray(words(start, shape, stride=pitch, device=Xla()))]
+        # Rows with no gap between them are one long row.
+        run = np.asarray(words(start, round_up(math.prod(shape), _RUN), device=Xla()))
+        return [run[: math.prod(shape)].reshape(shape if count is None else -1)]
 
-        options = {"key": key, "counter": counter, "rounds": rounds, "dtype": dtype.name}
-        return Case(
-            "philox",
-            form | options | {"guard": guard} | soc_option(soc, chip),
-            inputs=[],
-            goldens={GOLDEN: Layout(dtype, shape, guard)},
-            outputs=(Output("output", OUTPUT, GOLDEN, "exact"),),
-            steps=ceil_div(height, down) * pieces,
-            step=step,
-        )
-
-    return build
+    chip = choose_chip(soc, check, ("950",))
+    shape = "rows columns" if count is None else "columns"
+    options = {"key": key, "counter": counter, "rounds": rounds, "dtype": dtype.name}
+    return Case(
+        options=form | options | {"guard": guard} | soc_option(soc, chip),
+        sizes={"rows": height, "columns": width},
+        inputs={},
+        outputs={
+            "output": Out(shape, dtype, file=OUTPUT, golden=GOLDEN, rule="exact", guard=guard)
+        },
+        compute=compute,
+        stream={"rows": height, "columns": width},
+        steps=steps,
+    )
 
 
 def _form(rows: Any, columns: Any, stride: Any, count: Any) -> dict[str, int]:

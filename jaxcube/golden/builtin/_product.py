@@ -1,27 +1,33 @@
-"""What the matmul and the W4A8 case share: operands, and a product in blocks."""
+"""What the matmul and the W4A8 case share: their operands, blocks and scale."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping
 from typing import Any
 
-import jax
 import numpy as np
 
-from jaxcube.core.integers import ceil_div
 from jaxcube.core.scale_word import SCALE_MANTISSA, pack_scale, unpack_scale
-from jaxcube.devices import Ascend, Xla
-from jaxcube.golden._arguments import real, whole
-from jaxcube.golden.files._storage import Layout, RawFile
-from jaxcube.golden.writing._case import Files, Input, even_step, padded, remarks
-from jaxcube.golden.writing.data._random import limits
-from jaxcube.kernels.matmul import Columns, Matmul
+from jaxcube.golden._arguments import (
+    real,
+    whole,
+)
+from jaxcube.golden.files._storage import Layout, limits
+from jaxcube.golden.writing._blocks import even_step
+from jaxcube.golden.writing._job import remarks
+lazy from jaxcube.devices import Ascend, Xla
+lazy from jaxcube.golden.builtin._devices import VectorScaling
 
 _MAX_K = 2**24 - 1  # a block spans all of K
 _WIDER = 4  # operand elements to a byte of the chunk size: a product is fast only in large blocks
+_BUCKETS = (64, 256)
 
 
-def checked_sizes(m: int, n: int, k: int) -> tuple[int, int, int]:
-    return whole("m", m, 1, 2**31 - 1), whole("n", n, 1, 2**31 - 1), whole("k", k, 1, _MAX_K)
+def checked_sizes(m: int, n: int, k: int) -> dict[str, int]:
+    return {
+        "m": whole("m", m, 1, 2**31 - 1),
+        "n": whole("n", n, 1, 2**31 - 1),
+        "k": whole("k", k, 1, _MAX_K),
+    }
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,87 +35,42 @@ class Operand:
     """A or B: `outer` rows or columns of the result, each from `k` values."""
 
     name: str
-    path: str
     dtype: np.dtype
     outer: int
     k: int
     k_first: bool
 
-    def layout(self, outer: int | None = None) -> Layout:
-        shape = (outer or self.outer, self.k)
-        return Layout(self.dtype, shape[::-1] if self.k_first else shape)
+    @property
+    def axes(self) -> tuple[str, ...]:
+        return ("m" if self.name == "a" else "n", "k")[:: -1 if self.k_first else 1]
 
     @property
-    def abstract(self) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct(self.layout().stored_shape, self.layout().unit)
-
-    def read(self, file: RawFile, start: int, size: int) -> np.ndarray:
-        """The stored block for `size` rows or columns of the result, from an even `start`."""
-        stop, (_, pitch) = min(start + size, self.outer), file.layout.stored_shape
-        if not self.k_first:
-            block = file.read_block(range(start, stop), range(pitch))
-        else:
-            per_unit = 1 + file.layout.packed
-            block = file.read_block(
-                range(self.k), range(start // per_unit, ceil_div(stop, per_unit))
-            )
-        return padded(block, self.layout(size).stored_shape)
+    def layout(self) -> Layout:
+        """Of one matrix."""
+        return Layout(self.dtype, (self.outer, self.k)[:: -1 if self.k_first else 1])
 
 
-@dataclasses.dataclass(frozen=True)
-class Blocks:
-    """The result in blocks of `rows` by `columns`."""
-
-    a: Operand
-    b: Operand
-    chunk_size: int
-
-    @property
-    def columns(self) -> int:
-        return _piece(self.b.outer, _WIDER * self.chunk_size // self.b.k)
-
-    @property
-    def rows(self) -> int:
-        return _piece(self.a.outer, _WIDER * self.chunk_size // max(self.a.k, 2 * self.columns))
-
-    @property
-    def count(self) -> int:
-        return ceil_div(self.a.outer, self.rows) * ceil_div(self.b.outer, self.columns)
-
-    def step(
-        self,
-        goldens: Sequence[str],
-        product: Callable[..., Sequence[Any]],
-        biases: Sequence[Input] = (),
-    ) -> Callable[[Files, int], None]:
-        """The step that stores `product(a, b)`, or `product(a, b, bias)`, of one block."""
-        a, b, rows, columns = self.a, self.b, self.rows, self.columns
-
-        def step(files: Files, number: int) -> None:
-            down, across = divmod(number, ceil_div(b.outer, columns))
-            row, column = down * rows, across * columns
-            operands = [a.read(files[a.path], row, rows), b.read(files[b.path], column, columns)]
-            for bias in biases:
-                part = files[bias.path].read(column, min(column + columns, b.outer))
-                operands.append(padded(part, (columns,)))
-            for path, block in zip(goldens, product(*operands), strict=True):
-                inside = np.asarray(block)[: a.outer - row, : b.outer - column]
-                files[path].write_block(row, column, inside)
-
-        return step
+def product_steps(sizes: Mapping[str, int], chunk_size: int) -> dict[str, int]:
+    m, n, k, room = sizes["m"], sizes["n"], sizes["k"], _WIDER * chunk_size
+    columns = _piece(n, room // k)
+    steps = {"m": _piece(m, room // max(k, 2 * columns)), "n": columns}
+    if "batch" not in sizes:
+        return steps
+    return {
+        "batch": even_step(sizes["batch"], room // 8 // max(m, n, k, _BUCKETS[0]) ** 2),
+        **steps,
+    }
 
 
 def _piece(total: int, most: int) -> int:
     """All, or an even number, so that every block starts on a whole byte."""
-    return total if total <= most else 2 * even_step(ceil_div(total, 2), most // 2)
+    return total if total <= most else even_step(total, most, multiple=2)
 
 
-@dataclasses.dataclass(frozen=True)
-class VectorScaling(Xla):
-    """A kernel that scales its sums on the vector core, which uses every bit of the scale."""
-
-    def accept_matmul(self, call: Matmul, columns: Columns) -> Matmul:
-        return dataclasses.replace(super().accept_matmul(call, columns), cuts_scale=False)
+def buckets(sizes: Mapping[str, int]) -> dict[str, int]:
+    """A small product is padded to a cube of one of a few sizes, and shares its compilation."""
+    longest = max(sizes[axis] for axis in "mnk")
+    return next((dict.fromkeys("mnk", size) for size in _BUCKETS if size >= longest), {})
 
 
 def scaling_device(chip: Ascend, scale: float | None, full_scale: bool) -> Xla:

@@ -9,9 +9,9 @@ import numpy as np
 
 from jaxcube.core.integers import INT32_MAX
 from jaxcube.golden.builtin._product import Operand
-from jaxcube.golden.files._storage import Layout, is_float
-from jaxcube.golden.writing._case import Input, Results, Source
-from jaxcube.golden.writing._inputs import Inputs
+from jaxcube.golden.files._storage import is_float, limits
+from jaxcube.golden.writing._inputs import Drawn, Supply
+from jaxcube.golden.writing._job import Source
 from jaxcube.golden.writing.data._edges import Plant, by_row, special_values, sprinkle, zeros
 from jaxcube.golden.writing.data._exact import (
     FloatProduct,
@@ -26,32 +26,33 @@ from jaxcube.golden.writing.data._magnitudes import (
     least_typical,
     require_clear_of_subnormals,
 )
-from jaxcube.golden.writing.data._random import away_from_zero, limits, uniform
+from jaxcube.golden.writing.data._random import away_from_zero, uniform
 
 
 @dataclasses.dataclass(frozen=True)
 class ProductData:
-    supply: Inputs
+    supply: Supply
     a: Operand
     b: Operand
     out: np.dtype
     scale: float | None
     bounds: Range | None
-    bias: tuple[str, Layout] | None = None  # its path and layout
+    bias: np.dtype | None = None
 
     @property
-    def inputs(self) -> list[Input]:
-        inputs = [self._operand(number, each) for number, each in enumerate((self.a, self.b))]
+    def values(self) -> dict[str, Drawn]:
+        values = {
+            each.name: self._operand(number, each) for number, each in enumerate((self.a, self.b))
+        }
         if not (self.supply.folder or self.supply.allow_subnormal or self._exact_floats):
             self._require_normal_values()
-        return [*inputs, self._bias(*self.bias)] if self.bias else inputs
+        return values | {"bias": self._bias(self.bias)} if self.bias else values
 
     @property
-    def results(self) -> Results:
-        remedy = "use smaller inputs or a smaller scale"
-        if self.bounds:
-            remedy = "leave out --range, or try --range {},{}".format(*self._default_ranges[0])
-        return Results(self.a.outer * self.b.outer, remedy)
+    def remedy(self) -> str:
+        if not self.bounds:
+            return "use smaller inputs or a smaller scale"
+        return "leave out --range, or try --range {},{}".format(*self._default_ranges[0])
 
     @property
     def _gain(self) -> float:
@@ -68,7 +69,7 @@ class ProductData:
         if self.supply.data != "exact" or not is_float(a.dtype):
             return None
         exponent = unit_exponent(a.dtype, self.out, a.k, self.scale)
-        return FloatProduct(a.dtype, a.outer, b.outer, a.k, self.bias is not None, exponent)
+        return FloatProduct(a.dtype, a.outer, b.outer, a.k, self.bias == np.float32, exponent)
 
     @functools.cached_property
     def _ranges(self) -> tuple[Range, Range]:
@@ -114,8 +115,8 @@ class ProductData:
             remedy += " or a larger --scale" * (self.scale is not None)
             require_clear_of_subnormals("the results", results, least_typical(self.out), remedy)
 
-    def _operand(self, number: int, operand: Operand) -> Input:
-        name, dtype, layout = operand.name, operand.dtype, operand.layout()
+    def _operand(self, number: int, operand: Operand) -> Drawn:
+        name, dtype, layout = operand.name, operand.dtype, operand.layout
         if floats := self._exact_floats:
             values, pattern = floats.small_values(name), floats.pattern(name)
         else:
@@ -125,23 +126,23 @@ class ProductData:
         exact = functools.partial(
             patterned, layout=layout, k_first=operand.k_first, pattern=pattern
         )
-        return self.supply.make(number, name, operand.path, layout, values, _edges(operand), exact)
+        return Drawn(values, _edges(operand), exact)
 
-    def _bias(self, path: str, layout: Layout) -> Input:
+    def _bias(self, dtype: np.dtype) -> Drawn:
         """About as large as the sums, yet not so large as to cancel them or to overflow."""
         sums = self._sums(self._ranges)
-        largest = min(sums.typical / 2, limits(np.dtype("f4"))[1]) or 1
-        if not is_float(self.out) or not is_float(layout.dtype):
+        largest = min(sums.typical / 2, limits(dtype)[1]) or 1
+        if not is_float(self.out) or not is_float(dtype):
             largest = max(largest, 2, 4 / self._gain * (not is_float(self.out)))
-        if not is_float(layout.dtype):
+        if not is_float(dtype):
             largest = min(largest, 2**30)
         crowded = sums.mean and sums.extreme + largest > self._room
         values = away_from_zero(largest, -int(np.sign(sums.mean)) if crowded else 0)
-        return self.supply.make(2, "bias", path, layout, values, exact=self._exact_bias(sums))
+        return Drawn(values, exact=self._exact_bias(dtype, sums))
 
-    def _exact_bias(self, sums: Moments) -> Callable[[Source], Source]:
+    def _exact_bias(self, dtype: np.dtype, sums: Moments) -> Callable[[Source], Source]:
         if floats := self._exact_floats:
-            return lambda _: floats.bias
+            return lambda _: floats.bias if dtype.itemsize == 4 else floats.narrow_bias(dtype)
         # The first integer is as wide as the result can hold, unless it would drown all results.
         widest = int(min(0.6 * self._room, self._room - sums.extreme))
         drowns = self.b.outer == 1 and self.out != np.int32
@@ -157,7 +158,7 @@ class ProductData:
 
 def _edges(operand: Operand) -> Plant | None:
     dtype = operand.dtype
-    if operand.layout().packed:
+    if operand.layout.packed:
         return None  # sixteen values are all there anyway
     if not is_float(dtype):
         return sprinkle(special_values(dtype), 3)
@@ -167,4 +168,5 @@ def _edges(operand: Operand) -> Plant | None:
     ties = np.zeros(operand.k, dtype)
     ties[0] = 1.5
     patterns = {0: ties, 3: zeros(dtype)}
-    return by_row(operand.k, patterns, zeros(dtype), False, operand.outer * operand.k_first)
+    plant = by_row(operand.k, patterns, zeros(dtype), False, operand.outer * operand.k_first)
+    return lambda values, index: plant(values, index % operand.layout.size)  # in each of a batch

@@ -6,8 +6,8 @@ import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-import jax
 import numpy as np
+lazy import jax
 
 from jaxcube.core.host import to_numpy
 from jaxcube.golden.files._storage import is_float, limits, wide
@@ -40,10 +40,12 @@ class Reference:
     name: str
     function: Callable[..., Any]
     results: Mapping[str, Tensor | None]
-    needs_64_bits: bool
 
     def __call__(self, block: Block, *operands: np.ndarray) -> list[np.ndarray]:
-        x64 = jax.enable_x64(True) if self.needs_64_bits else contextlib.nullcontext()
+        # JAX would otherwise narrow a 64-bit operand or result, without a word.
+        dtypes = [each.dtype for each in (*operands, *self.results.values()) if each is not None]
+        is_wide = any(dtype.itemsize == 8 for dtype in dtypes)
+        x64 = jax.enable_x64(True) if is_wide else contextlib.nullcontext()
         with users_code(self.name), x64:
             returned = self.function(*operands)
         pairs = zip(self.results.values(), self._listed(returned), strict=True)
@@ -88,12 +90,12 @@ def _cast(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
     if not is_float(array.dtype):
         return array.astype(np.int64).astype(dtype)
     least, most = limits(dtype)
-    values = np.trunc(
-        np.nan_to_num(array.astype("f4" if array.itemsize < 8 > 2 * dtype.itemsize else "f8"))
-    )
-    inner = np.clip(values, least, np.nextafter(values.dtype.type(most + 1), 0))
+    roomy = np.float32 if array.itemsize < 8 and dtype.itemsize < 4 else np.float64
+    values = np.nan_to_num(np.atleast_1d(array).astype(roomy))
+    inner = np.clip(values, least, np.nextafter(roomy(most + 1), roomy(0)))
     integers = inner.astype(dtype if dtype.kind in "iu" else np.int8)
-    return np.where(values >= most, most, integers).astype(dtype)
+    integers[values >= most] = most
+    return integers.astype(dtype).reshape(array.shape)
 
 
 def require_independent(blocks: Blocks, files: Files, name: str) -> None:

@@ -8,17 +8,18 @@ import math
 import os
 import re
 import shlex
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
 
 from jaxcube.core.arguments import one_of
-from jaxcube.core.dtypes import parse_dtype
+from jaxcube.core.dtypes import bit_width
 from jaxcube.core.host import to_numpy
 from jaxcube.golden._arguments import whole
-from jaxcube.golden.declaring._calling import Reference, require_independent, users_code
+from jaxcube.golden.declaring._calling import Reference, require_independent
+from jaxcube.golden.declaring._case import Case, flags, pieces
 from jaxcube.golden.declaring._op import (
     REQUIRED,
     AllowNonFinite,
@@ -29,19 +30,18 @@ from jaxcube.golden.declaring._op import (
     Seed,
     options_of,
 )
+from jaxcube.golden.declaring._signature import Signature
 from jaxcube.golden.declaring._tensors import In, Out
 from jaxcube.golden.files._storage import is_float
-from jaxcube.golden.writing._blocks import Blocks, even_step, grain
-from jaxcube.golden.writing._case import Case, Input, Results, flags
-from jaxcube.golden.writing._inputs import Inputs, given_input
+from jaxcube.golden.writing._inputs import Given, Supply
 from jaxcube.golden.writing._tensor import Tensor
-from jaxcube.golden.writing.data import _declared as data
 
 KINDS = ("random", "edge")
 _PIECE = 1 << 20  # elements of the largest tensor in one call of the function
 _LONGEST_LISTED = 256  # given values that a manifest's command spells out
-_TAKEN = ("self", "folder", "chunk_size", "force", "progress", "dtypes")
-_FIELDS = {In: ("dtype", "format", "range"), Out: ("dtype", "format")}
+_OF_WRITE = ("self", "folder", "chunk_size", "force", "progress", "dtypes")
+_FIELDS = {In: ("dtype", "format", "file", "range"), Out: ("dtype", "format", "file")}
+_Data = Annotated[str, Option("random, or edge, which plants NaN, infinities, zeros and ties.")]
 
 
 def op(
@@ -68,29 +68,19 @@ def op(
     def decorate(function: Callable[..., Any]) -> Op:
         function = function.function if isinstance(function, Op) and function.function else function
         title = name or name_of(function)
-        declared = _Declaration(title, function, dict(inputs), dict(outputs), streamed, command)
-        takes_any = any(p.kind is p.VAR_KEYWORD for p in _parameters(function).values())
-        return Op(title, declared.case, declared.options, KINDS, function, takes_any=takes_any)
+        own = _Declaration(title, function, dict(inputs), dict(outputs), streamed, command)
+        return Op(title, own.case, own.options, KINDS, function, takes_any=own.signature.takes_any)
 
     return decorate
 
 
 def name_of(function: Callable[..., Any]) -> str:
     plain = inspect.unwrap(getattr(function, "func", function))
-    code = getattr(plain, "__code__", None)
-    place = _short(code.co_filename) if code else getattr(plain, "__module__", "")
+    place = getattr(plain, "__module__", "")
+    if code := getattr(plain, "__code__", None):
+        is_near = Path(code.co_filename).absolute().is_relative_to(Path.cwd())
+        place = os.path.relpath(code.co_filename) if is_near else code.co_filename
     return f"{place}:{getattr(plain, '__name__', type(plain).__name__)}"
-
-
-def _short(path: str) -> str:
-    return os.path.relpath(path) if Path(path).absolute().is_relative_to(Path.cwd()) else path
-
-
-def _parameters(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
-    try:
-        return inspect.signature(function).parameters
-    except ValueError:  # one written in C may have no signature
-        return inspect.signature(lambda *operands, **options: None).parameters
 
 
 @dataclasses.dataclass(frozen=True)
@@ -112,300 +102,213 @@ class _Declaration:
                     )
         if not self.outputs:
             raise ValueError(f"{self.name} needs an output")
-        if taken := {*self.size_names} & {*_TAKEN, *options_of(self.case), *self.inputs}:
+        if taken := {*self.sizes} & {*self.reserved, *self.inputs}:
             raise ValueError(f"{self.name}: {taken.pop()} cannot name a size, as it is an option")
-        for axis in self.stream:
-            for name, each in self.outputs.items():
-                if each.shape is not None and not any(axis in size.names for size in each.axes):
-                    raise ValueError(
-                        f"{self.name} cannot be streamed along {axis}, since its output {name} "
-                        "has no such size: every piece would need all of the inputs"
-                    )
+        for name, each in self.outputs.items():
+            if each.shape is not None and (lacking := {*self.stream} - {*_names([each])}):
+                raise ValueError(
+                    f"{self.name} cannot be streamed along {lacking.pop()}, since its output "
+                    f"{name} has no such size: every piece would need all of the inputs"
+                )
 
     @functools.cached_property
-    def size_names(self) -> list[str]:
-        tensors = [*self.inputs.values(), *self.outputs.values()]
-        return list(dict.fromkeys(n for each in tensors for size in each.axes for n in size.names))
+    def signature(self) -> Signature:
+        return Signature.of(self.function, self.inputs)
 
     @functools.cached_property
-    def passed(self) -> list[str]:
-        """The inputs that the function gets. It need not name one with values, as a tiling."""
-        parameters = _parameters(self.function)
-        by_name = parameters.keys() & self.inputs.keys()
-        takes_all = not by_name or any(p.kind is p.VAR_POSITIONAL for p in parameters.values())
-        return [
-            n for n, each in self.inputs.items() if takes_all or n in by_name or each.values is None
-        ]
+    def reserved(self) -> set[str]:
+        return {*_OF_WRITE, *options_of(self.case)}
 
     @functools.cached_property
-    def by_keyword(self) -> bool:
-        named = {n for n, p in _parameters(self.function).items() if p.kind in _BY_NAME}
-        return named >= {*self.passed}
+    def sizes(self) -> list[str]:
+        return _names([*self.inputs.values(), *self.outputs.values()])
 
     @functools.cached_property
-    def keywords(self) -> dict[str, Any]:
-        """The function's parameters that are no inputs, with their defaults."""
-        parameters = list(_parameters(self.function).values())
-        positional = [p.name for p in parameters if p.kind < p.VAR_POSITIONAL]
-        filled = self.passed if self.by_keyword else positional[: len(self.passed)]
-        return {
-            p.name: p.default for p in parameters if p.kind in _BY_NAME and p.name not in filled
-        }
+    def settings(self) -> dict[str, Option]:
+        """The sizes, and the options of the function and of those that make inputs."""
+        defaults = dict(self.signature.keywords)
+        for each in self.inputs.values():
+            if callable(each.values):
+                own = Signature.of(each.values, {}).keywords
+                defaults = {n: own[n] for n in own if n not in ("shape", "dtype", "rng")} | defaults
+        settings = {}
+        for name in self.sizes:
+            default = defaults.pop(name, None)
+            settings[name] = Option(
+                "A size.", type=int, default=None if default is REQUIRED else default
+            )
+        for name, default in defaults.items():
+            if name not in self.reserved:
+                kind = type(default) if type(default) in (bool, str) else None
+                settings[name] = Option("An option of the function.", type=kind, default=default)
+        return settings
 
     @functools.cached_property
     def options(self) -> dict[str, Option]:
-        shared = options_of(self.case)
-        options = {name: Option("A size.", type=int) for name in self.size_names}
-        for name, default in self.keywords.items():
-            if name not in (*_TAKEN, *shared):
-                kind = type(default) if type(default) in (bool, str) else None
-                kind = int if name in self.size_names else kind
-                default = None if default is REQUIRED and name in options else default
-                options[name] = Option("An option of the function.", type=kind, default=default)
-        for each in self.inputs.values():
-            for name, parameter in (
-                _parameters(each.values).items() if callable(each.values) else ()
-            ):
-                if name not in ("shape", "dtype", "rng", *shared) and parameter.kind in _BY_NAME:
-                    option = Option(
-                        "For the values of an input.", type=None, default=parameter.default
-                    )
-                    options.setdefault(name, option)
+        options = dict(self.settings)
         options.setdefault("dtype", Option("Of the first input, and all that share its dtype."))
-        for name in self.inputs.keys() - {*_TAKEN, *shared}:
-            options.setdefault(name, Option("Its values, or none to leave it out.", type=None))
+        for name in self.inputs:
+            if name not in self.reserved:
+                options.setdefault(name, Option("Its values, or none to leave it out.", type=None))
         for name, tensor in [*self.inputs.items(), *self.outputs.items()]:
             options |= {f"{name}.{field}": Option() for field in _FIELDS[type(tensor)]}
-        return options | {"dtypes": Option("By the names of tensors.", type=None)} | shared
+        return options | {"dtypes": Option("By tensor.", type=None)} | options_of(self.case)
 
     def case(
         self,
         /,
         *,
         seed: Seed = 0,
-        data: Annotated[
-            str, Option("random, or edge, which plants NaN, infinities, both zeros and ties.")
-        ] = "random",
+        data: _Data = "random",
         inputs: InputFolder = None,
         allow_non_finite: AllowNonFinite = False,
         allow_subnormal: AllowSubnormal = False,
         **options: Any,
-    ) -> Callable[[int], Case]:
-        allowed = {"allow_non_finite": allow_non_finite, "allow_subnormal": allow_subnormal}
+    ) -> Case:
         if isinstance(inputs, Mapping):
-            options |= {one_of("inputs", n, self.inputs): v for n, v in inputs.items()}
+            options |= {_among("inputs", n, self.inputs): values for n, values in inputs.items()}
             inputs = None
-        supply = Inputs.of(seed, one_of("data", data, KINDS), inputs, **allowed)
+        supply = Supply.of(
+            seed, one_of("data", data, KINDS), inputs, allow_non_finite, allow_subnormal
+        )
         for name, dtype in dict(options.pop("dtypes", None) or {}).items():
-            options[f"{one_of('dtypes', name, self.inputs | self.outputs)}.dtype"] = dtype
-        ins, outs = self._changed(options)
-        values = self._values(options, ins, supply)
+            options[f"{_among('dtypes', name, self.inputs | self.outputs)}.dtype"] = dtype
+        ins = {
+            n: self._input(n, self._changed(n, e, options), options, supply)
+            for n, e in self.inputs.items()
+        }
+        outs = {name: self._changed(name, each, options) for name, each in self.outputs.items()}
         settings = self._settings(options, ins, supply)
-        made = []
-        for number, name in enumerate(self.inputs):
-            if name in ins:
-                try:
-                    made.append(self._input(number, name, ins, settings, supply))
-                except ValueError as error:
-                    raise ValueError(f"the input {name} of {self.name}: {error}") from error
         goldens: dict[str, Tensor | None] = dict.fromkeys(outs)
         for name, out in outs.items():
             if out.shape is not None and (golden := out.tensor(name, settings)).plain.size:
                 goldens[name] = golden
         if not (results := [each for each in goldens.values() if each]):
             raise ValueError(f"every output of {self.name} is empty, so there is nothing to check")
-        operands = [each.tensor for each in made if each.tensor and each.tensor.name in self.passed]
-        wide = any(each.dtype.itemsize == 8 for each in (*operands, *results))
-        reference = Reference(self.name, self._bound(operands, settings, supply), goldens, wide)
-        ends = {axis: settings[axis] for axis in self.stream}
-        blocks = Blocks(reference, operands, results, ends, _steps(ends, [*operands, *results]))
-        recorded = {name: _plain(value) for name, value in (settings | options | values).items()}
-        given = {
-            name: text
-            for name, text in recorded.items()
-            if name in options or name in self.size_names
-        }
-        sets = [
-            word for name, value in given.items() for word in ("--set", f"{name}={_text(value)}")
+        operands = {n: ins[n] for n in self.signature.operands if ins[n].shape is not None}
+        tensors = [
+            e.tensor(n, settings) for n, e in operands.items() if e.shape is not ... and e.dtype
         ]
-        command = ["jaxcube", "golden", self.name, *sets, *flags(supply.options)]
-        case = Case(
-            self.name,
-            recorded | supply.options,
-            made,
-            {each.path: each.layout for each in results},
-            tuple(outs[each.name].output(each) for each in results),
-            len(blocks),
-            blocks.run,
-            results=Results(results[0].plain.size, "use a narrower range")
-            if is_float(results[0].dtype)
-            else None,
-            check=functools.partial(require_independent, blocks, name=self.name),
-            own_command=self.command or shlex.join(command),
+        known = {n: v for n, v in settings.items() if n not in self.options}
+        known |= {
+            n: v
+            for n, v in (settings | {"seed": supply.seed}).items()
+            if n in self.signature.keywords
+        }
+
+        def call(*arrays: np.ndarray) -> Any:
+            return self.signature.call(dict(zip(operands, arrays, strict=True)), known)
+
+        ends = {axis: settings[axis] for axis in self.stream}
+        # The pieces follow from the shapes alone, since a library's sums may differ by their size.
+        steps = pieces(ends, [*tensors, *results], _PIECE, lambda _: 1)
+        brought = {n: e.values for n, e in ins.items() if isinstance(e.values, Given)}
+        given = {name: each.values if each.listed else "given" for name, each in brought.items()}
+        recorded = {name: _plain(value) for name, value in (settings | options | given).items()}
+        return Case(
+            options=recorded | supply.options,
+            sizes=settings,
+            inputs=ins,
+            outputs={each.name: outs[each.name] for each in results},
+            compute=Reference(self.name, call, goldens),
+            supply=supply,
+            operands=list(operands),
+            stream=ends,
+            steps=lambda _: steps,
+            padding=None,
+            computed={
+                e.name: e.plain.size for e in results if is_float(e.dtype) or _are_codes(outs)
+            },
+            remedy="use a narrower range",
+            check=functools.partial(require_independent, name=self.name),
+            command=self.command or self._command(recorded, [*self.sizes, *options], supply),
         )
-        return lambda _: case
 
-    def _changed(self, options: dict[str, Any]) -> tuple[dict[str, In], dict[str, Out]]:
-        """The declarations, with what this case changes in them."""
-        first = next(
-            (e.dtype for e in (*self.inputs.values(), *self.outputs.values()) if e.dtype), None
-        )
-        every = None if "dtype" in self.keywords else options.get("dtype")
+    def _changed[T: (In, Out)](self, name: str, declared: T, options: dict[str, Any]) -> T:
+        """The declaration of a tensor, with what this case changes in it."""
+        dtypes = [
+            each.dtype for each in (*self.inputs.values(), *self.outputs.values()) if each.dtype
+        ]
+        fields: dict[str, Any] = {field: options.get(f"{name}.{field}") for field in _FIELDS[type(declared)]}
+        if (
+            fields["dtype"] is None
+            and "dtype" not in self.settings
+            and [declared.dtype] == dtypes[:1]
+        ):
+            fields["dtype"] = options.get("dtype")
+        fields = {field: value for field, value in fields.items() if value is not None}
+        return copy.replace(declared, **fields) if fields else declared
 
-        def changed(name: str, each: Any) -> Any:
-            fields = {"dtype": parse_dtype(every)} if every and each.dtype == first else {}
-            for field in _FIELDS[type(each)]:
-                if (value := options.get(f"{name}.{field}")) is not None:
-                    fields[field] = value
-            return copy.replace(each, **fields) if fields else each
-
-        ins = {n: changed(n, each) for n, each in self.inputs.items() if each.shape is not None}
-        return ins, {name: changed(name, each) for name, each in self.outputs.items()}
-
-    def _values(
-        self, options: dict[str, Any], ins: dict[str, In], supply: Inputs
-    ) -> dict[str, Any]:
-        """Drops the inputs that this case leaves out, and sets the values that it gives."""
-        recorded: dict[str, Any] = {}
-        for name, each in list(ins.items()):
-            parameter = _parameters(self.function).get(name)
-            optional = each.optional or (parameter and parameter.default is None)
-            if name not in options:
-                path = each.path(name)
-                if optional and supply.folder and not supply.find(name, path):
-                    del ins[name]
-            elif options[name] is not None:
-                array = to_numpy(options[name], name)
-                ins[name] = copy.replace(each, values=array, range=None, include=())
-                recorded[name] = array.tolist() if array.size <= _LONGEST_LISTED else "given"
-            elif optional:
-                del ins[name]
-            else:
+    def _input(self, name: str, declared: In, options: dict[str, Any], supply: Supply) -> In:
+        """The input, unless this case leaves it out or gives it values."""
+        optional = declared.optional or self.signature.defaults.get(name, REQUIRED) is None
+        if name not in options:
+            absent = optional and supply.folder and not supply.find(name, declared.path(name))
+            return In(None) if absent and declared.values is None else declared
+        if options[name] is None:
+            if not optional:
                 raise ValueError(f"the input {name} of {self.name} is not optional")
-        return recorded
+            return In(None)
+        if declared.shape is None:
+            raise ValueError(f"the input {name} of {self.name} is declared absent")
+        values = to_numpy(options[name], name)
+        given = Given(values, listed=values.size <= _LONGEST_LISTED)
+        return copy.replace(declared, values=given, range=None, include=())
 
     def _settings(
-        self, options: dict[str, Any], ins: dict[str, In], supply: Inputs
+        self, options: dict[str, Any], ins: dict[str, In], supply: Supply
     ) -> dict[str, Any]:
-        """The sizes and the function's options: as given, as the given inputs show, or defaults."""
-        skipped = (
-            *self.inputs,
-            *options_of(self.case),
-            "dtypes",
-            *["dtype"] * ("dtype" not in self.keywords),
-        )
-        settings = {
-            name: options.get(name, self.options.get(name, Option()).default)
-            for name in (*self.options, *options)
-            if name not in skipped and "." not in name
-        }
+        """As given; or as the given inputs show; or else the defaults."""
+        settings = {name: each.default for name, each in self.settings.items()}
+        settings |= {n: earlier for n in self.sizes if (earlier := supply.earlier(n)) is not None}
         for name, each in ins.items():
-            shape = None
-            if isinstance(each.values, np.ndarray):
-                shape = each.values.shape
-            elif each.dtype and not each.packed and supply.find(name, path := each.path(name)):
-                shape = supply.shape_of(name, path, each.dtype)
-            if shape and len(shape) == len(each.axes):
-                for size, length in zip(each.axes, shape, strict=True):
-                    if settings.get(str(size), 0) is None:
-                        settings[str(size)] = length
-        for name in self.size_names:
-            settings[name] = supply.earlier(name) if settings[name] is None else settings[name]
-        used = [*ins.values(), *self.outputs.values()]
-        names = dict.fromkeys(n for each in used for size in each.axes for n in size.names)
-        if missing := [name for name in names if settings[name] is None]:
+            if len(shape := _shape_brought(name, each, supply)) == len(each.axes):
+                lengths = zip(map(str, each.axes), shape, strict=True)
+                settings |= {size: length for size, length in lengths if size in self.sizes}
+        settings |= {n: v for n, v in options.items() if n in settings or n not in self.options}
+        used = _names([*ins.values(), *self.outputs.values()])
+        if missing := [name for name in used if settings[name] is None]:
             raise ValueError(
                 f"{self.name} needs the size{'s' * (len(missing) > 1)} {', '.join(missing)}: "
                 f"set {'each' if missing[1:] else 'it'}, as in --set {missing[0]}=64"
             )
-        unset = {*self.size_names} - {*names} - {*self.keywords}
-        settings = {
-            name: value
-            for name, value in settings.items()
-            if name not in unset or value is not None
-        }
-        return settings | {name: whole(name, settings[name], 0) for name in names}
+        for name in self.settings.keys() - {*options, *self.sizes}:
+            if (was := supply.earlier(name, now := _plain(settings[name]))) != now:
+                raise ValueError(
+                    f"the case in {supply.folder} has {name} = {was}, and the default is {now}: "
+                    f"choose one with --set {name}=..."
+                )
+        return settings | {name: whole(name, settings[name], 0) for name in used}
 
-    def _input(
-        self, number: int, name: str, ins: dict[str, In], settings: dict[str, Any], supply: Inputs
-    ) -> Input:
-        each = ins[name]
-        found = supply.find(name, each.path(name))
-        if each.values is not None and not (found and each.shape is not ... and each.dtype):
-            array = _made(number, name, each, settings, supply)
-            shape = array.shape if each.shape is ... else each.shape
-            each = copy.replace(each, shape=shape, dtype=each.dtype or array.dtype)
-            if not found:
-                return given_input(each.tensor(name, settings), array)
-        tensor = each.tensor(name, settings)
-        if supply.folder:
-            return supply.users_tensor(tensor)
-        # A NaN in an input that every row uses, such as a weight, would spoil every result.
-        first = next(e for e in ins.values() if e.values is None)
-        leads = first is each or first.tensor(name, settings).shape == tensor.shape
-        if self.stream:
-            leads = any(self.stream[0] in size.names for size in each.axes)
-        layout, tiny = tensor.plain, supply.allow_subnormal
-        plants = [data.included(layout, each.range, each.include, number)]
-        if supply.data == "edge" and layout.size:
-            plants.insert(0, data.edges(layout, each.range, number, leads, tiny))
-        values = data.distribution(each.dtype, each.range, tiny)
-        return supply.drawn(number, tensor, values, [plant for plant in plants if plant])
-
-    def _bound(
-        self, operands: list[Tensor], settings: dict[str, Any], supply: Inputs
-    ) -> Callable[..., Any]:
-        """The function, as one of the inputs that are present."""
-        known = settings | {"seed": supply.seed}
-        keywords = {n: v for n, v in known.items() if n in self.keywords or n not in self.options}
-
-        def call(*arrays: np.ndarray) -> Any:
-            present = {tensor.name: array for tensor, array in zip(operands, arrays, strict=True)}
-            named = {name: present.get(name) for name in self.passed}
-            if self.by_keyword:
-                return self.function(**named, **keywords)
-            return self.function(*named.values(), **keywords)
-
-        return call
+    def _command(self, recorded: dict[str, Any], names: list[str], supply: Supply) -> str:
+        words = ["jaxcube", "golden", self.name]
+        for name in dict.fromkeys(names):
+            if recorded[name] is not None or name not in self.sizes:
+                words += ["--set", f"{name}={_text(recorded[name])}"]
+        return shlex.join([*words, *flags(supply.options)])
 
 
-_BY_NAME = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
+def _names(tensors: Iterable[In | Out]) -> list[str]:
+    return list(dict.fromkeys(n for each in tensors for size in each.axes for n in size.names))
 
 
-def _made(number: int, name: str, each: In, settings: dict[str, Any], supply: Inputs) -> np.ndarray:
-    values = each.values
-    if callable(values):
-        rng = np.random.Generator(np.random.Philox(key=supply.seed, counter=number << 192))
-        shape = None if each.shape is ... else tuple(size(settings) for size in each.axes)
-        known = settings | {"shape": shape, "dtype": each.dtype, "seed": supply.seed, "rng": rng}
-        with users_code("the function that makes its values"):
-            values = values(**{n: known[n] for n in _parameters(values) if n in known})
-    if hasattr(values, "to_bytes") and not isinstance(values, int):  # a tiling
-        values = values.to_bytes()
-    if isinstance(values, bytes | bytearray) or (values := to_numpy(values, name)).dtype.names:
-        return np.frombuffer(
-            bytes(values.data if isinstance(values, np.ndarray) else values), each.dtype or np.uint8
-        )
-    return values
+def _among(argument: str, name: str, tensors: Mapping[str, Any]) -> str:
+    return name if name in tensors else one_of(f"each name in {argument}", name, tensors)
 
 
-def _steps(ends: Mapping[str, int], tensors: list[Tensor]) -> dict[str, int]:
-    """Pieces that follow from the shapes alone, since a library's sums may differ by their size.
+def _shape_brought(name: str, declared: In, supply: Supply) -> tuple[int, ...]:
+    """That of the user's array, or of the user's file; a raw one is flat."""
+    if isinstance(declared.values, Given):
+        return declared.values.values.shape
+    found = supply.find(name, path := declared.path(name))
+    if not (found and declared.dtype) or bit_width(declared.dtype) == 4:
+        return ()
+    return supply.shape_of(name, path, declared.dtype) or ()
 
-    An input that comes whole is read for every piece, so the pieces may be as large as it is.
-    """
 
-    def largest(steps: Mapping[str, int]) -> int:
-        block = {axis: range(step) for axis, step in steps.items()}
-        return max(math.prod(map(len, tensor.box(block))) for tensor in tensors)
-
-    grains = {axis: grain(axis, tensors) for axis in ends}
-    steps = {axis: max(end, 1) for axis, end in ends.items()}
-    most = max(_PIECE, largest({axis: min(grains[axis], steps[axis]) for axis in ends}))
-    while largest(steps) > most:
-        axis = max((each for each in steps if steps[each] > grains[each]), key=steps.__getitem__)
-        steps[axis] = even_step(steps[axis], -(-steps[axis] // 2), grains[axis])
-    return steps
+def _are_codes(outputs: Mapping[str, Out]) -> bool:
+    """Codes that all saturate test nothing, unless a scale beside them does."""
+    return all(each.rule in ("codes", "within-one") for each in outputs.values())
 
 
 def _plain(value: Any) -> Any:

@@ -2,18 +2,23 @@
 
 import ast
 import dataclasses
-import functools
 import inspect
+import os
 import re
 import typing
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any
 
-from jaxcube.core.arguments import either
+from jaxcube.core.arguments import either, flag
 from jaxcube.golden._arguments import number, whole
+from jaxcube.golden.declaring._case import Case
 from jaxcube.golden.files._manifest import Manifest
 from jaxcube.golden.files._storage import CHUNK_SIZE
-from jaxcube.golden.writing._write import Folder, Progress, write
+from jaxcube.golden.writing._job import Job
+lazy from jaxcube.golden.writing._write import write
+
+Folder = str | os.PathLike[str]
+Progress = Callable[[int, int], None]
 
 REQUIRED: Any = inspect.Parameter.empty
 _FLAGS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
@@ -49,6 +54,9 @@ class Option:
         return text if self.type is str else literal(text)
 
 
+_HEADER = Option(
+    "Also write case.h, with the sizes, files and tiling for C.", type=bool, default=False
+)
 Seed = Annotated[int, Option("The same seed gives the same inputs on any machine.")]
 Data = Annotated[
     str,
@@ -78,7 +86,7 @@ class Op:
     """
 
     name: str
-    declare: Callable[..., Any]
+    declare: Callable[..., Case]
     options: Mapping[str, Option]
     kinds: tuple[str, ...]
     function: Callable[..., Any] | None = None
@@ -120,12 +128,16 @@ class Op:
             raise TypeError(self._no_such(unknown[0]))
         needed = [name for name, each in self.options.items() if each.required]
         if missing := [name for name in needed if name not in options]:
-            flag = (
+            way = (
                 f"--set {missing[0]}=..." if self.function else f"--{missing[0].replace('_', '-')}"
             )
-            raise TypeError(f"{self.name} needs {', '.join(missing)}: give {flag}")
-        declare = functools.partial(self.declare, **options)
-        return write(lambda size: declare()(size), folder, chunk_size, force, progress)
+            raise TypeError(f"{self.name} needs {', '.join(missing)}: give {way}")
+        header = flag("header", options.pop("header", False))
+
+        def job(chunk_size: int) -> Job:
+            return self.declare(**options).job(self.name, chunk_size, header)
+
+        return write(job, folder, chunk_size, force, progress)
 
     def parse(self, texts: Mapping[str, str]) -> dict[str, Any]:
         """The keywords for `write` that options given as text stand for.
@@ -160,7 +172,7 @@ class Op:
         return f"{self.name} has no option {name!r}: choose from {listed}"
 
 
-def builtin(declare: Callable[..., Any]) -> Op:
+def builtin(declare: Callable[..., Case]) -> Op:
     """The op whose options are the parameters of `declare`, which returns a `Case`."""
     options = options_of(declare)
     kinds = ("random", "exact", "edge") * ("data" in options)
@@ -168,14 +180,14 @@ def builtin(declare: Callable[..., Any]) -> Op:
 
 
 def options_of(declare: Callable[..., Any]) -> dict[str, Option]:
-    """The keyword-only parameters, each of which is `Annotated` with an `Option`."""
+    """The keyword-only parameters, each of which is `Annotated` with an `Option`; and `header`."""
     options = {}
     for name, parameter in inspect.signature(declare).parameters.items():
         if parameter.kind is parameter.KEYWORD_ONLY:
             hint, option = typing.get_args(parameter.annotation)
             kind = next((each for each in (bool, int, float) if hint in (each, each | None)), str)
             options[name] = dataclasses.replace(option, type=kind, default=parameter.default)
-    return options
+    return options | {"header": _HEADER}
 
 
 def literal(text: str) -> Any:

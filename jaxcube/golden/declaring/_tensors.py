@@ -1,7 +1,7 @@
 """`In` and `Out`: what an op's inputs and outputs are, before any size is known."""
 
 import dataclasses
-import math
+import functools
 from collections.abc import Sequence
 from pathlib import PurePosixPath
 from typing import Any
@@ -9,12 +9,11 @@ from typing import Any
 import numpy as np
 
 from jaxcube.core.arguments import flag, items, one_of
-from jaxcube.core.dtypes import parse_dtype
+from jaxcube.core.dtypes import bit_width, parse_dtype
 from jaxcube.core.files import STAGING, inside
-from jaxcube.core.formats import ORDERS
-from jaxcube.golden._arguments import number, parse_range, real
+from jaxcube.golden._arguments import Shape, number, parse_block, parse_range, whole
 from jaxcube.golden.comparing._compare import RULES
-from jaxcube.golden.files._manifest import MANIFEST, Output
+from jaxcube.golden.files._manifest import FORMATS, MANIFEST, Output, tolerances
 from jaxcube.golden.files._storage import is_float
 from jaxcube.golden.writing._sizes import Size, Sizes, parse_axes
 from jaxcube.golden.writing._tensor import Tensor
@@ -42,7 +41,7 @@ class _Declared:
         for name, value in fields.items():
             object.__setattr__(self, name, value)
 
-    @property
+    @functools.cached_property
     def axes(self) -> tuple[Size, ...]:
         return () if self.shape is None or self.shape is ... else parse_axes(self.shape)
 
@@ -110,9 +109,13 @@ class Out(_Declared):
         rule: how `compare` judges it. The default is "tolerance" if `rtol` or `atol` is given,
             and else "matmul" for floats and "exact" for integers.
         rtol, atol: an element may be off by `atol + rtol * abs(golden)`.
-        share: the share of the elements, from 0 to 1, that may lie outside that tolerance.
+        share: the share of the elements, below 1, that may lie outside that tolerance.
         file: where the kernel writes it, by default `output/NAME.bin`.
         golden: where the golden goes, by default `output/golden_NAME.bin`.
+        guard: zeros after the golden, which show up a kernel that writes past its end.
+        tile, core: rows and columns of the kernel's tiles and of a core's share, for the diagnosis.
+        scales: for FP4 codes, the name of the output that holds their block scales.
+        judged: False for a golden that the kernel does not write.
     """
 
     _: dataclasses.KW_ONLY
@@ -121,37 +124,45 @@ class Out(_Declared):
     atol: float | None = None
     share: float | None = None
     golden: str | None = None
+    guard: int = 0
+    tile: Shape | None = None
+    core: Shape | None = None
+    scales: str | None = None
+    judged: bool = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        limits = {"rtol": math.inf, "atol": math.inf, "share": 1}
-        given = {key: real(key, v) for key in limits if (v := getattr(self, key)) is not None}
-        for key, value in given.items():
-            if not 0 <= value <= limits[key]:
-                raise ValueError(f"{key} must be from 0 to {limits[key]}, got {value}")
+        named = {"rtol": self.rtol, "atol": self.atol, "share": self.share}
+        given = tolerances(**{k: float(number(k, v)) for k, v in named.items() if v is not None})
         rule = self.rule or ("tolerance" if given else None)
         rule = rule and one_of("rule", rule, RULES)
         if bool(given) != (rule == "tolerance"):
             raise ValueError("the rule tolerance, and no other, takes rtol, atol and share")
         if self.shape is not None and self.dtype is None:
             raise ValueError("an output needs a dtype")
+        if whole("guard", self.guard, 0) and (
+            self.format != "ND" or self.dtype.kind == "b" or bit_width(self.dtype) == 4
+        ):
+            raise ValueError("a guard needs the format ND, and numbers of a byte or more")
         self._set(rule=rule, golden=self.golden and _path(self.golden), **given)
 
-    def tensor(self, name: str, sizes: Sizes, guard: int = 0) -> Tensor:
+    def tensor(self, name: str, sizes: Sizes) -> Tensor:
         """The golden."""
-        return self._tensor(name, self.golden or f"output/golden_{name}.bin", sizes, guard)
+        return self._tensor(name, self.golden or f"output/golden_{name}.bin", sizes, self.guard)
 
-    def output(self, golden: Tensor, **more: Any) -> Output:
+    def output(self, golden: Tensor) -> Output:
         name, rule = golden.name, self.rule or _default_rule(golden.dtype)
         if not RULES[rule].suits(golden.dtype):
             raise ValueError(f"{name}: the rule {rule} does not apply to {golden.dtype}")
         limits = {key: v for key in ("rtol", "atol", "share") if (v := getattr(self, key))}
-        return Output(name, self.file or f"output/{name}.bin", golden.path, rule, **limits, **more)
+        path, blocks = self.file or f"output/{name}.bin", {"tile": self.tile, "core": self.core}
+        more: dict[str, Any] = {key: parse_block(key, sizes) for key, sizes in blocks.items()}
+        return Output(name, path, golden.path, rule, scales=self.scales, **limits, **more)
 
 
 def parse_format(argument: str, name: Any) -> str:
     plain = str(getattr(name, "name", name)).strip().upper().removeprefix("FRACTAL_")
-    return one_of(argument, plain, ("ND", *ORDERS))
+    return one_of(argument, plain, FORMATS)
 
 
 def _default_rule(dtype: np.dtype) -> str:

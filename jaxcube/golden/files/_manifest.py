@@ -22,7 +22,12 @@ MANIFEST = "manifest.json"
 FORMAT = "jaxcube-golden"
 VERSION = 1
 FORMATS = ("ND", "NZ", "ZZ", "ZN", "NN")
-_SELDOM = {"format": "ND", "atol": 0.0, "share": 0.0}  # keys that are left out at these values
+_SELDOM = {
+    "given": False,
+    "format": "ND",
+    "atol": 0.0,
+    "share": 0.0,
+}  # keys that are left out at these values
 _MOST_BYTES = 1 << 20
 
 
@@ -32,6 +37,7 @@ class File:
 
     `role` is "input" or "golden". `non_finite` counts the NaNs and infinities of a golden.
     `users_own` marks an input that was in place already, which no later run may replace.
+    `given` marks one that holds the user's values, which no command can make again.
     In a cube `format`, the last four axes of `layout` are those of the fractals, as stored.
     """
 
@@ -42,6 +48,7 @@ class File:
     non_finite: int = 0
     users_own: bool = False
     format: str = "ND"
+    given: bool = False
 
     @property
     def numeric(self) -> Layout:
@@ -187,6 +194,7 @@ def _file_from_json(record: Any) -> File:
     if layout.guard and (dtype == "bool" or layout.packed):
         raise ValueError(f"a file of {dtype} has no guard, got {guard}")
     own = _fields(record, path=str, role=str, sha256=str, non_finite=int, users_own=bool)
+    own |= _fields(_SELDOM | record, given=bool)
     inside(own["path"])
     own["role"] = one_of("role", own["role"], ("input", "golden"))
     own["format"] = one_of("format", (_SELDOM | record)["format"], FORMATS)

@@ -1,6 +1,7 @@
 """Cuts a case into blocks along its streamed axes, and computes each from the files."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -9,7 +10,7 @@ import numpy as np
 
 from jaxcube.core.integers import ceil_div
 from jaxcube.golden.files._storage import RawFile
-from jaxcube.golden.writing._tensor import Block, Tensor
+from jaxcube.golden.writing._tensor import Block, Tensor, padded
 
 type Files = Mapping[str, RawFile]
 
@@ -27,6 +28,7 @@ class Blocks:
     results: Sequence[Tensor]
     ends: Mapping[str, int]
     steps: Mapping[str, int]
+    padding: Mapping[str, int] | None  # the least sizes of an operand's block, beside `steps`
 
     def __len__(self) -> int:
         return math.prod(ceil_div(self.ends[axis], step) for axis, step in self.steps.items())
@@ -39,7 +41,16 @@ class Blocks:
         return block
 
     def read(self, files: Files, block: Block) -> list[np.ndarray]:
-        return [each.read(files[each.path], each.box(block)) for each in self.operands]
+        arrays = [each.read(files[each.path], each.box(block)) for each in self.operands]
+        if self.padding is None:
+            return arrays
+        return [padded(array, shape) for array, shape in zip(arrays, self._shapes, strict=True)]
+
+    @functools.cached_property
+    def _shapes(self) -> list[tuple[int, ...]]:
+        sizes = {a: max(size, self.steps.get(a, 0)) for a, size in (self.padding or {}).items()}
+        block = {axis: range(size) for axis, size in {**self.steps, **sizes}.items()}
+        return [each.held(tuple(map(len, each.box(block)))).shape for each in self.operands]
 
     def run(self, files: Files, number: int) -> None:
         """A result may be larger than its block, for operands that were padded."""

@@ -15,7 +15,7 @@ from jaxcube.golden.files._manifest import size_flaw
 from jaxcube.golden.files._npy import open_npy
 from jaxcube.golden.files._storage import Elements, InMemory, Layout, RawFile, is_float, pack, wide
 from jaxcube.golden.writing._brought import earlier_case
-from jaxcube.golden.writing._case import Input, Source
+from jaxcube.golden.writing._job import Input, Source
 from jaxcube.golden.writing._tensor import Tensor
 from jaxcube.golden.writing.data._edges import Plant, planted
 from jaxcube.golden.writing.data._random import Distribution, drawn
@@ -24,12 +24,40 @@ DATA = ("random", "exact", "edge")
 
 
 @dataclasses.dataclass(frozen=True)
-class Inputs:
-    seed: int
-    data: str
-    folder: Path | None
-    allow_subnormal: bool
-    allow_non_finite: bool
+class Drawn:
+    """Values from the seed. `edges` and `exact` change them, each for its own kind of data."""
+
+    distribution: Distribution
+    edges: Plant | None = None
+    exact: Callable[[Source], Source] | None = None
+    always: Plant | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Made:
+    """Values that a built-in op has worked out, perhaps from a file of the user's. See `Input`."""
+
+    values: np.ndarray | Source
+    origin: Path | None = None
+    basis: Path | None = None
+    struct: np.void | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Given:
+    """Values that the user passed for one case. The manifest's command has those `listed`."""
+
+    values: np.ndarray
+    listed: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class Supply:
+    seed: int = 0
+    data: str = "random"
+    folder: Path | None = None
+    allow_subnormal: bool = False
+    allow_non_finite: bool = False
 
     @classmethod
     def of(
@@ -37,9 +65,9 @@ class Inputs:
         seed: int,
         data: str,
         folder: str | os.PathLike[str] | None,
-        *ranges: Any,
+        allow_non_finite: bool,
         allow_subnormal: bool,
-        allow_non_finite: bool = False,
+        ranges: Sequence[Any] = (),
     ) -> Self:
         data = one_of("data", data, DATA)
         ranged = any(each is not None for each in ranges)
@@ -69,47 +97,25 @@ class Inputs:
         case = earlier_case(self.folder) if self.folder else None
         return case.options.get(option, default) if case else default
 
-    def make(
-        self,
-        number: int,
-        name: str,
-        path: str,
-        layout: Layout,
-        distribution: Distribution,
-        edges: Plant | None = None,
-        exact: Callable[[Source], Source] | None = None,
-    ) -> Input:
-        """The user's file called `name` or `path`, or else values from the stream `number`.
-
-        `edges` and `exact` then change those values, each for its own kind of data.
-        """
-        if self.folder:
-            return self.users_own(name, path, layout)
-        source = drawn(layout, distribution, self.seed, number)
-        if edges and self.data == "edge":
-            source = planted(source, edges, layout)
-        if exact and self.data == "exact":
-            source = exact(source)
-        return Input(path, layout, source)
-
-    def drawn(
-        self, number: int, tensor: Tensor, distribution: Distribution, plants: Sequence[Plant]
-    ) -> Input:
-        source = drawn(tensor.plain, distribution, self.seed, number)
-        for plant in plants:
+    def draw(self, number: int, tensor: Tensor, values: Drawn) -> Input:
+        """From the Philox stream `number`."""
+        source = drawn(tensor.plain, values.distribution, self.seed, number)
+        for plant in filter(None, (values.edges if self.data == "edge" else None, values.always)):
             source = planted(source, plant, tensor.plain)
-        return Input(tensor.path, tensor.layout, source, tensor=tensor, in_c_order=True)
+        if values.exact and self.data == "exact":
+            source = values.exact(source)
+        return Input(tensor, source)
 
-    def users_tensor(self, tensor: Tensor) -> Input:
+    def users_own(self, tensor: Tensor) -> Input:
         """A raw file is as the kernel reads it, and an .npy file may be in C order instead."""
         origin = self.require(tensor.name, tensor.path)
         plain = self.shape_of(tensor.name, tensor.path, tensor.dtype) == tensor.shape
         source = _users_source(origin, tensor.plain if plain else tensor.layout)
-        return Input(tensor.path, tensor.layout, source, origin, tensor=tensor, in_c_order=plain)
+        return Input(tensor, source, as_stored=not plain, origin=origin, given=True)
 
-    def users_own(self, name: str, path: str, layout: Layout) -> Input:
-        origin = self.require(name, path)
-        return Input(path, layout, _users_source(origin, layout), origin)
+    def read(self, name: str, path: str, dtype: np.dtype, count: int) -> np.ndarray:
+        """A small file of the user's, whole."""
+        return _users_source(self.require(name, path), Layout(dtype, (count,)))(0, count)
 
     def find(self, name: str, path: str) -> Path | None:
         if not self.folder:
@@ -155,7 +161,7 @@ def given_input(tensor: Tensor, values: np.ndarray) -> Input:
         values = rounded if np.array_equal(np.isfinite(rounded), np.isfinite(values)) else values
     held = InMemory(values if values.ndim else np.broadcast_to(values, tensor.plain.shape))
     source = _array_source(f"the value of {tensor.name}", held, tensor.plain)
-    return Input(tensor.path, tensor.layout, source, tensor=tensor, in_c_order=True)
+    return Input(tensor, source)
 
 
 def _array_source(origin: Path | str, held: Elements, layout: Layout) -> Source:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from jaxcube.core.files import check_replaceable
 from jaxcube.golden.files._manifest import MANIFEST, File, Manifest, flaws
 from jaxcube.golden.writing._brought import earlier_case, holds
-from jaxcube.golden.writing._case import Case, remarks
+from jaxcube.golden.writing._job import Job, remarks
 
 
 class Replacement(NamedTuple):
@@ -26,11 +26,11 @@ class Replacement(NamedTuple):
                 remarks.info("%s %s", verb, ", ".join(paths))
 
 
-def plan_replacement(folder: Path, case: Case, planned: list[File], force: bool) -> Replacement:
+def plan_replacement(folder: Path, job: Job, planned: list[File], force: bool) -> Replacement:
     """Unless `force`, refuses to replace a file that no command can make again."""
     earlier = earlier_case(folder)
     reasons = _reasons_to_keep(folder, earlier) if earlier else {}
-    inputs = {each.path: each for each in case.inputs}
+    inputs = {each.path: each for each in job.inputs}
     written = (MANIFEST, *(file.path for file in planned if not file.users_own))
     replaced = [path for path in written if os.path.lexists(folder / path)]
     obstacles = []
@@ -67,10 +67,11 @@ def _reasons_to_keep(folder: Path, earlier: Manifest) -> dict[str, str | None]:
         if flaw:
             empty = place.is_file() and not place.stat().st_size
             return None if empty else "it was changed after `jaxcube golden` wrote it"
-        # A tiling follows from the options, even beside inputs of the user's.
-        copied = "inputs" in earlier.options and file.role == "input" and "tiling" not in file.path
-        return _COPIED if copied else None
+        # Version 0.1.0 marked no file as given. There only a tiling follows from the options.
+        copied = unmarked and file.role == "input" and "tiling" not in file.path
+        return _COPIED if file.given or copied else None
 
+    unmarked = "inputs" in earlier.options and not any(file.given for file in earlier.files)
     files = [file for file in earlier.files if not file.users_own]
     with flaws(folder, files) as found:
         reasons = {file.path: reason(file, flaw) for file, flaw in zip(files, found, strict=True)}

@@ -7,10 +7,10 @@ from collections.abc import Mapping
 import numpy as np
 
 from jaxcube.core.dtypes import c0
-from jaxcube.core.formats import ORDERS, Fractals
 from jaxcube.core.integers import ceil_div
 from jaxcube.golden.files._storage import Box, Layout, RawFile, pack, unpack
 from jaxcube.golden.writing._sizes import Size, Sizes
+lazy from jaxcube.core.formats import ORDERS, Fractals
 
 type Block = Mapping[str, range]  # the part of each streamed axis that one step handles
 

@@ -6,7 +6,7 @@ import ml_dtypes
 import numpy as np
 
 from jaxcube.golden.files._storage import Layout, is_float, limits, nibbles, pack, quick_divmod
-from jaxcube.golden.writing._case import Source
+from jaxcube.golden.writing._job import Source
 
 Plant = Callable[[np.ndarray, np.ndarray], None]  # changes a run of values, given their indices
 KINDS_OF_ROW = 8

@@ -13,7 +13,7 @@ import ml_dtypes
 import numpy as np
 
 from jaxcube.golden.files._storage import Layout, is_float, nibbles
-from jaxcube.golden.writing._case import Source
+from jaxcube.golden.writing._job import Source
 from jaxcube.golden.writing.data._random import Distribution, choice, limits
 
 # Changes a run of an operand's values, given each one's row or column of the result and its k.
@@ -86,6 +86,17 @@ class FloatProduct:
         values = -_column_sign(column) * steps * ulp * _WIDE**2 * 2.0**self.exponent
         return values.astype(np.float32)
 
+    def narrow_bias(self, dtype: np.dtype) -> Source:
+        """A 16-bit bias cannot cancel the wide terms, so it is an odd number of units instead."""
+        bits = ml_dtypes.finfo(dtype).nmant
+
+        def source(start: int, stop: int) -> np.ndarray:
+            column = np.arange(start, stop)
+            units = (_scattered(column, bits) | 1 << bits | 1) * _column_sign(column)
+            return (units * 2.0**self.exponent).astype(dtype)
+
+        return source
+
     def _wide_in_a(self, row: np.ndarray, k: np.ndarray) -> np.ndarray:
         return np.choose(k, [self._significand(row), 1, -2])
 
@@ -152,7 +163,7 @@ def integer_pattern(name: str, dtype: np.dtype, length: int, narrowed: bool) -> 
 def patterned(source: Source, layout: Layout, k_first: bool, pattern: Pattern) -> Source:
     """The matrix of `source`, after `pattern` has changed it."""
     per_unit = 1 + layout.packed
-    pitch = layout.stored_shape[1] * per_unit
+    pitch = layout.stored_shape[-1] * per_unit
 
     def changed(start: int, stop: int) -> np.ndarray:
         units = source(start, stop)
@@ -160,8 +171,9 @@ def patterned(source: Source, layout: Layout, k_first: bool, pattern: Pattern) -
         for at in range(0, values.size, 1 << 16):
             piece = values[at:][: 1 << 16]
             row, column = np.divmod(start * per_unit + at + np.arange(piece.size), pitch)
+            row %= layout.shape[-2]  # each matrix of a batch has the same pattern
             pattern(piece, *((column, row) if k_first else (row, column)))
-            piece[column == layout.shape[1]] = 0  # the padding of a packed row
+            piece[column == layout.shape[-1]] = 0  # the padding of a packed row
         return values[::2] | values[1::2] << 4 if layout.packed else values
 
     return changed

@@ -13,10 +13,10 @@ import ml_dtypes
 import numpy as np
 
 from jaxcube.core.dtypes import bit_width
-from jaxcube.devices import Xla
 from jaxcube.golden.files._storage import Layout, is_float, limits, quick_divmod
-from jaxcube.golden.writing._case import Source
-from jaxcube.ops import philox
+from jaxcube.golden.writing._job import Source
+lazy from jaxcube.devices import Xla
+lazy from jaxcube.ops import philox
 
 _WORDS = 1 << 18  # one size for every call, so one compilation; and it fits in the cache
 _PIECE = 1 << 16  # lanes converted at once, which also fit as float64
