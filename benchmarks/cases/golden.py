@@ -53,10 +53,17 @@ OPTIONS = {
     "philox": lambda count: {"count": count},
     "clamp": lambda count, dtype="float32": {"count": count, "dtype": dtype, "mode": 1},
 }
+
+
+def either_way(c: np.ndarray) -> np.ndarray:
+    """Directions at random, since errors of one sign are a fault."""
+    return np.random.default_rng(1).choice(np.array([-9, 9], c.dtype), c.shape)
+
+
 # What a kernel may have done to its golden, and the exit status that follows.
 OUTPUTS = {
     "equal": (lambda c: c, 0),
-    "all off by an ulp": (lambda c: np.nextafter(c, c.dtype.type(9)), 0),
+    "all off by an ulp": (lambda c: np.nextafter(c, either_way(c)), 0),
     "tail unwritten": (lambda c: np.where(np.arange(len(c))[:, None] < len(c) * 0.9, c, 0), 1),
     "all wrong": (lambda c: c[::-1], 1),
 }

@@ -1,5 +1,6 @@
 import os
 import signal
+import tomllib
 
 import pytest
 from typer.testing import CliRunner
@@ -7,7 +8,7 @@ from typer.testing import CliRunner
 from jaxcube import golden
 from jaxcube.cli import app
 from tests.golden.files import run_perfect_kernel
-from tests.golden.processes import finish, start
+from tests.golden.processes import ROOT, finish, start
 
 
 @pytest.mark.parametrize(
@@ -42,6 +43,11 @@ def test_bad_input_is_one_line_and_status_2(arguments, words, tmp_path, monkeypa
 def test_help_lists_the_commands():
     result = CliRunner().invoke(app, "--help")
     assert all(name in result.stdout for name in ("golden", "compare", "tile", "devices"))
+
+
+def test_the_version_is_the_packages():
+    declared = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+    assert CliRunner().invoke(app, "--version").stdout == f"jaxcube {declared}\n"
 
 
 def test_help_usage_errors_and_compare_load_no_jax(tmp_path):

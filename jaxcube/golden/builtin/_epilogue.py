@@ -106,10 +106,12 @@ class Epilogue:
             scale = unpack_scale(pack_scale(scale))[0]
         result = sums if out == INT32 else sums.astype(jnp.float32)
         if scale is not None:
-            result *= np.float32(scale)
+            result *= jnp.broadcast_to(np.float32(scale), result.shape)
         if row_scale is not None:
             result *= row_scale[..., None]
         if self.activation:
             result = ACTIVATIONS[self.activation](result, self.alpha)
-        columns = Columns(offset=None if offset is None else jnp.float32(offset))
+        columns = Columns(
+            offset=None if offset is None else jnp.broadcast_to(np.float32(offset), result.shape)
+        )
         return write_out(result, columns, Matmul(0, 0, 0, sums.dtype, out))

@@ -150,7 +150,9 @@ def matmul(
     asked = None if out_dtype is None else parse_dtype(out_dtype, "out_dtype")
     accumulator = np.dtype("f4" if is_float(dtype) else "i4")
     # With an epilogue the cube gives its bare sums, and the chip has no say in the rest.
-    bare: dict[str, Any] = {"scale": None, "offset": None, "out_dtype": accumulator} if after.options else {}
+    bare: dict[str, Any] = (
+        {"scale": None, "offset": None, "out_dtype": accumulator} if after.options else {}
+    )
 
     def cube(device: Xla, a: Any, b: Any, bias: Any = None, **changed: Any) -> jax.Array:
         options = {"scale": scale, "offset": offset, "out_dtype": asked, **flags, **changed}
@@ -189,7 +191,11 @@ def matmul(
             return In(None)
         return In(shape, dtype, file=paths[name], format=format, values=values[name])
 
-    problem: dict[str, Any] = {"out_dtype": out if on_cube else None, "bias": bool(biases), "bias_dtype": biases}
+    problem: dict[str, Any] = {
+        "out_dtype": out if on_cube else None,
+        "bias": bool(biases),
+        "bias_dtype": biases,
+    }
     problem |= {"per_column_scale": bool(column_scale) and cuts_scale, **flags, **formats}
     record, made = _tiling(supply, paths["tiling"], tiling, (m, n, k), dtype, chip, problem)
     blocks: dict[str, Any] = {

@@ -229,7 +229,9 @@ class _Declaration:
         dtypes = [
             each.dtype for each in (*self.inputs.values(), *self.outputs.values()) if each.dtype
         ]
-        fields: dict[str, Any] = {field: options.get(f"{name}.{field}") for field in _FIELDS[type(declared)]}
+        fields: dict[str, Any] = {
+            field: options.get(f"{name}.{field}") for field in _FIELDS[type(declared)]
+        }
         if (
             fields["dtype"] is None
             and "dtype" not in self.settings

@@ -48,7 +48,12 @@ def make_input(
     if not isinstance(values, Made | Given) and supply.find(name, tensor.path):
         return supply.users_own(tensor)
     given = made.origin is not None or (isinstance(values, Given) and not values.listed)
-    sources: dict[str, Any] = {"origin": made.origin, "basis": made.basis, "given": given, "struct": struct}
+    sources: dict[str, Any] = {
+        "origin": made.origin,
+        "basis": made.basis,
+        "given": given,
+        "struct": struct,
+    }
     return dataclasses.replace(given_input(tensor, array), **sources)
 
 

@@ -48,7 +48,7 @@ class File:
     non_finite: int = 0
     users_own: bool = False
     format: str = "ND"
-    given: bool = False
+    given: bool = dataclasses.field(default=False, compare=False)
 
     @property
     def numeric(self) -> Layout:

@@ -13,7 +13,7 @@ from jaxcube.core.arguments import items, one_of
 from jaxcube.core.files import replacing
 from jaxcube.golden._arguments import real
 from jaxcube.golden.comparing._compare import RULES
-from jaxcube.golden.declaring._op import Op
+from jaxcube.golden.declaring._op import Folder, Op, Progress
 from jaxcube.golden.files._manifest import MANIFEST, Manifest
 from jaxcube.golden.files._storage import CHUNK_SIZE
 from jaxcube.golden.suite._folders import judged
@@ -22,7 +22,6 @@ from jaxcube.golden.suite._lists import BAD_INPUT, AnyOp, Listed, Options, as_op
 from jaxcube.golden.suite._memory import forgetting_programs
 from jaxcube.golden.suite._summary import Outcome, Summary, counted
 from jaxcube.golden.suite._workplace import Workplace
-from jaxcube.golden.writing._write import Folder, Progress
 
 _LOG = "kernel.log"
 

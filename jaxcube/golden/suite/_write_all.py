@@ -9,12 +9,12 @@ from typing import Any
 import jax
 
 from jaxcube.core.files import making_folders
+from jaxcube.golden.declaring._op import Folder, Progress
 from jaxcube.golden.files._storage import CHUNK_SIZE
 from jaxcube.golden.suite._index import Entries, write_index
 from jaxcube.golden.suite._lists import BAD_INPUT, AnyOp, Listed, as_op, read_cases
 from jaxcube.golden.suite._memory import forgetting_programs
 from jaxcube.golden.suite._summary import Outcome, Summary, counted
-from jaxcube.golden.writing._write import Folder, Progress
 
 
 def write_cases(

@@ -128,6 +128,8 @@ class Sums:
     @classmethod
     def of(cls, folder: Path, manifest: Manifest, golden: RawFile) -> Self | None:
         """Those of a float matmul whose inputs are there; None for anything else."""
+        if manifest.options.keys() & {"activation", "column_scale", "row_scale", "files"}:
+            return None
         files = {file.path: RawFile(folder / file.path, file.layout) for file in manifest.files}
         a, b, bias = (files.get(f"input/{name}_gm.bin") for name in ("x1", "x2", "bias"))
         if not (manifest.op == "matmul" and a and b):
