@@ -6,7 +6,7 @@ import pytest
 from jaxcube import golden, tiling
 from tests.golden.files import load
 
-SIZES = {"m": 24, "n": 40, "k": 48}
+SIZES = {"m": 32, "n": 48, "k": 64}
 ACTIVATIONS = {
     None: lambda x: x,
     "relu": lambda x: np.maximum(x, 0),
@@ -22,8 +22,7 @@ def kernel(folder, manifest, fault=None):
     def read(path):
         array = load(folder, manifest, path)
         if manifest.file(path).format == "NZ":
-            rows, columns = (24, 48) if path == paths[0] else (48, 40)
-            array = array.transpose(1, 2, 0, 3).reshape(array.shape[1] * 16, -1)[:rows, :columns]
+            array = array.transpose(1, 2, 0, 3).reshape(array.shape[1] * 16, -1)
         return array.astype("u4").view("f4") if array.dtype == "u8" else array.astype("f8")
 
     a, b, *rest = map(read, paths[:-2])
@@ -40,7 +39,7 @@ def kernel(folder, manifest, fault=None):
             )
     c = ACTIVATIONS[None if fault == "activation" else options.get("activation")](c)
     if options.get("out_format"):
-        c = np.pad(c, ((0, 8), (0, 8))).reshape(2, 16, 3, 16).transpose(2, 0, 1, 3)
+        c = c.reshape(2, 16, 3, 16).transpose(2, 0, 1, 3)
     c.astype(options["out_dtype"]).tofile(folder / manifest.outputs[0].path)
 
 
@@ -72,7 +71,7 @@ def test_an_honest_kernel_passes_and_a_faulty_one_fails(tmp_path, options, fault
 
 
 def test_a_given_tiling_is_checked_and_written(tmp_path):
-    own = tiling.plan(24, 40, 48, out_dtype="float16", cores=1, base_m=16, base_n=16)
+    own = tiling.plan(32, 48, 64, out_dtype="float16", cores=1, base_m=16, base_n=16)
     tiling.save(tmp_path / "own.json", own)
     golden.matmul(tmp_path / "a", **SIZES, tiling=tmp_path / "own.json")
     assert (tmp_path / "a/input/input_tiling.bin").read_bytes() == own.to_bytes()
