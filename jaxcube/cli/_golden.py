@@ -108,7 +108,7 @@ def _command(name: str, op: golden.Op, run: Callable[..., None]) -> Any:
     command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     single = typer.Typer(add_completion=False)
     text = inspect.cleandoc(op.__doc__ or "").partition("\n\n")[0]
-    single.command(name, help=text.replace("[", "\\["))(command)
+    single.command(name, help=text.replace("[", "\\["), epilog=run.__doc__)(command)
     return typer.main.get_command(single)
 
 

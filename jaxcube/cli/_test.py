@@ -19,7 +19,7 @@ def _run(
     *,
     command: Annotated[
         list[str] | None,
-        Argument(metavar="-- COMMAND...", help="Runs in each case's folder, with no shell."),
+        Argument(metavar="-- COMMAND", help="Runs in each case's folder, with no shell."),
     ] = None,
     cases: Cases = None,
     only: Only = None,
@@ -41,6 +41,7 @@ def _run(
     core: Core = None,
     allow_missing: AllowMissing = None,
 ) -> None:
+    """Unless you give --data, such as random,edge, each case runs with every kind of data."""
     compare = {"rule": rule, "rtol": rtol, "atol": atol, "share": share, "tile": tile, "core": core}
     start_junit(junit)
     with progress_bar(label="Testing") as progress, collected_remarks() as remarks:
@@ -66,6 +67,6 @@ app = typer.Typer(
     cls=op_group(_run),
     no_args_is_help=True,
     help="Test a kernel: write each case, run the command after -- in its folder, and compare.\n\n"
-    "The op is one of those below, or your own as FILE.py:FUNCTION. Each case runs with every "
-    "kind of data, unless --data names some. The exit status is 1 if the kernel fails.",
+    "The op is one of those below, or your own as FILE.py:FUNCTION. The exit "
+    "status is 1 if the kernel fails.",
 )

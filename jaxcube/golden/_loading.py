@@ -4,15 +4,16 @@ import importlib
 import re
 import sys
 import zlib
+from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Annotated, Any
 
 from jaxcube.core.arguments import either, one_of
 from jaxcube.golden.builtin import BUILT_IN
 lazy from jaxcube.golden.declaring._calling import users_code
 lazy from jaxcube.golden.declaring._function import KINDS
-lazy from jaxcube.golden.declaring._op import Op
+lazy from jaxcube.golden.declaring._op import Op, Option, Seed, options_of
 
 
 def load_op(name: str) -> Op:
@@ -40,14 +41,24 @@ def load_op(name: str) -> Op:
         ops = [key for key, each in vars(module).items() if isinstance(each, Op)]
         hint = f"; its ops are {', '.join(ops)}" if ops else ""
         raise ValueError(f"{path} has no function {attribute!r}{hint}")
+    return bare_op(name, found)
 
-    def refuse(**_: Any) -> Any:
+
+def bare_op(name: str, function: Callable[..., Any]) -> Op:
+    """A function whose tensors only a list can give. It has the options that no list holds."""
+
+    def refuse(
+        *,
+        seed: Seed = 0,
+        data: Annotated[str, Option("random or edge.")] = "random",
+        **_: Any,
+    ) -> Any:
         raise ValueError(
             f"{name} is a bare function: declare its inputs and outputs with @golden.op, or take "
             "them from a list with --cases"
         )
 
-    return Op(name, refuse, {}, KINDS, found, declared=False, takes_any=True)
+    return Op(name, refuse, options_of(refuse), KINDS, function, declared=False, takes_any=True)
 
 
 def _run(path: Path) -> ModuleType:

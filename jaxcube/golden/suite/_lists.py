@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from jaxcube.core.arguments import either
-from jaxcube.golden._loading import load_op
-from jaxcube.golden.declaring._function import KINDS, name_of
+from jaxcube.golden._loading import bare_op, load_op
+from jaxcube.golden.declaring._function import name_of
 from jaxcube.golden.declaring._op import Op, Option
 from jaxcube.golden.suite import _kit_row
 from jaxcube.golden.suite._cells import real_text, truth, whole_text
@@ -55,7 +55,7 @@ class Listed:
 def as_op(op: AnyOp) -> Op:
     if isinstance(op, Op | str):
         return load_op(op) if isinstance(op, str) else op
-    return Op(name_of(op), op, {}, KINDS, op, declared=False)
+    return bare_op(name_of(op), op)
 
 
 def read_cases(op: Op, path: str | os.PathLike[str], only: str | Sequence[str]) -> list[Listed]:
@@ -167,7 +167,9 @@ def _as_typed(column: str, text: str, option: Option, separator: str) -> str:
 def _kit_case(
     reference: Op, row: Row, separator: str, options: Options, command: list[str]
 ) -> tuple[Op, Options]:
-    command += [word for name, value in options.items() for word in ("--set", f"{name}={value}")]
+    for name, value in options.items():
+        if name != "header":  # the writer adds that flag
+            command += ["--set", f"{name}={value}"]
     own = {name: options.pop(name) for name in _KIT_OPTIONS if name in options}
     inputs, outputs = (_kit_row.operands(row, side, separator) for side in ("input", "output"))
     attributes = options | _kit_row.attributes(row)

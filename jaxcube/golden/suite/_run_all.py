@@ -146,6 +146,8 @@ class _Test:
                 try:
                     manifest = op.write(folder, **self.how, **options | trial.data)
                 except ValueError as error:
+                    if place.users:  # then the cause may be a file in the way, and not the data
+                        raise
                     return _refused(trial, op, error)
                 own = [each.path for each in manifest.files] + [o.path for o in manifest.outputs]
                 place.claim([*own, MANIFEST, _LOG])

@@ -175,8 +175,10 @@ def test_a_row_that_cannot_be_served_says_why(cells, reason):
 def test_the_manifests_command_makes_the_case_again():
     Path("ref.py").write_text("def scale(x, *, by):\n    return x * by\n")
     write()
-    assert golden.write_cases("ref.py:scale", "kit.csv", "cases", by=3, seed=5, data="edge")
+    line = "golden ref.py:scale --cases kit.csv -o cases --set by=3 --seed 5 --data edge --header"
+    assert CliRunner().invoke(app, line).exit_code == 0
     manifest = Manifest.read("cases/case")
+    assert (manifest.options["seed"], manifest.options["data"]) == (5, "edge")
     result = CliRunner().invoke(app, [*shlex.split(manifest.command)[1:], "-o", "again"])
     assert result.exit_code == 0, result.output
     assert Manifest.read("again/case") == manifest

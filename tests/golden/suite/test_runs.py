@@ -55,6 +55,26 @@ def test_a_right_kernel_passes_every_kind_of_data_and_leaves_nothing():
     assert os.listdir() == ["kernel"]
 
 
+def test_a_kind_of_data_that_a_case_lacks_is_skipped_unless_it_was_asked_for():
+    line = "test matmul -m 8 -n 8 -k 8 --range=-1,1"
+    status, found = results(f"{line} -- {RIGHT}")
+    assert (status, found["random"], found["exact"]) == (0, "passed", "skipped")
+    assert results(f"{line} --data exact -- {RIGHT}") == (2, {"exact": "not served"})
+
+
+def test_a_golden_that_the_user_edited_is_neither_replaced_nor_skipped():
+    assert jaxcube(f"{CLAMP} --data edge -- false").exit_code == 1
+    Path("jaxcube-test/edge/output/golden.bin").write_text("mine")
+    status, found = results(f"{CLAMP} -- {RIGHT}")
+    assert (status, found["edge"]) == (2, "not served")
+    assert Path("jaxcube-test/edge/output/golden.bin").read_text() == "mine"
+
+
+def test_given_inputs_run_once():
+    golden.clamp("mine", count=8)
+    assert results(f"test clamp --inputs mine -- {RIGHT}") == (0, {"given": "passed"})
+
+
 def test_only_the_failing_folders_stay():
     kernel(f'case "$PWD" in *b-edge) echo oops;; *) {RIGHT};; esac')
     Path("list.csv").write_text("name,count,data\na,8,exact\nb,8,\n")
