@@ -1,4 +1,4 @@
-"""From float weights and their activations to W4A4 layers and checkpoints."""
+"""From float weights and their activations to quantized layers and checkpoints."""
 
 from jaxcube.learn._calibrate import calibrate
 from jaxcube.learn._factors import factorize, hadamard

@@ -5,22 +5,12 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxcube.core.arrays import as_array, is_traced
 from jaxcube.core.dtypes import FLOATS, parse_dtype
 from jaxcube.core.integers import integer
 from jaxcube.devices import default_device
-
-
-def array(name: str, value: Any) -> Any:
-    """`value` as a NumPy or JAX array. It may be a torch tensor, with a gradient or in bfloat16."""
-    if not hasattr(value, "detach"):
-        return as_array(name, value)
-    if str(value.dtype) == "torch.bfloat16":  # which torch cannot hand to NumPy
-        return value.float().numpy(force=True).astype(jnp.bfloat16)
-    return value.numpy(force=True)
 
 
 def on_host(tree: Any) -> Any:
@@ -30,7 +20,7 @@ def on_host(tree: Any) -> Any:
 
 def floats(name: str, value: Any) -> Any:
     """`value` as a float16, bfloat16 or float32 array. Float64 counts as float32."""
-    value = array(name, value)
+    value = as_array(name, value)
     return value if value.dtype in FLOATS else value.astype(float_dtype(value.dtype, name))
 
 
@@ -79,7 +69,7 @@ def weight_shape(name: str, shape: tuple[int, ...], width: int) -> None:
 
 def ties(value: Any, width: int) -> np.ndarray:
     """For each channel, the number of the output that it comes from."""
-    sources = on_host(array("ties", value))
+    sources = on_host(as_array("ties", value))
     if sources.shape != (width,) or sources.dtype.kind not in "iu":
         raise ValueError(f"ties must be {width} integers, got {sources.dtype} {sources.shape}")
     for source in sources.min(), sources.max():

@@ -1,4 +1,4 @@
-"""From a weight and its input to a W4A4 layer."""
+"""From a weight and its input to a quantized layer."""
 
 import dataclasses
 import functools
@@ -13,15 +13,18 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxcube.core.arguments import flag, integer
+from jaxcube.core.quantizer import E8M0
+from jaxcube.core.rounding import keep_mantissa
 from jaxcube.learn import _arguments as check
 from jaxcube.learn._chunks import chunks, padded
 from jaxcube.learn._closed_form import closed_form, usual_clip
-from jaxcube.learn._gptq import for_noisy_input, quantize, row_clips
+from jaxcube.learn._gptq import for_noisy_input, quantize
 from jaxcube.learn._layers import QuantLinear
 from jaxcube.learn._refine import descend, log_noise, search_clip
+from jaxcube.learn._schemes import SCHEMES, W4A4, Scheme, as_scheme
 from jaxcube.learn._statistics import Sample, Statistics, batches
 from jaxcube.learn._transform import Transform, deployable, single, with_clip_in_range
-from jaxcube.ops import Quantized, quant_matmul
+from jaxcube.ops import quant_matmul
 
 _MOST_STEPS = 10**6
 _SEARCH_TOKENS = 256
@@ -31,6 +34,7 @@ def calibrate(
     x: ArrayLike | Iterable[ArrayLike] | Statistics,
     w: Any,
     *,
+    scheme: str = "w4a4",
     bias: Any = None,
     search: bool = True,
     gptq: bool = True,
@@ -52,8 +56,11 @@ def calibrate(
         x: activations `[..., in]`, an iterable of such batches, or their `Statistics`.
         w: `[out, in]`. A list, tuple or dict of weights gives the like of layers, which share one
             transform and one activation clip.
+        scheme: "w4a4" for FlatQuant with int4, "mxfp4" for FlatQuant with MXFP4, or "w8a8" for
+            int8 with no factors. Only "w4a4" clips its activations.
         bias: `[out]`, or one for each weight, in the same form as `w`; any may be None.
-        search: search the clip ratios: one for the activations, and one for each row of `w`.
+        search: search the clip ratios: one for the activations, and one for each row of `w`. In
+            MX, search the scale of each group of `w`.
         gptq: round the weights by GPTQ, and not to nearest.
         steps: gradient steps on the transform, through `fake_flat_quant`.
         learning_rate: Adam's rate at the first of those steps.
@@ -62,7 +69,7 @@ def calibrate(
             into the single output that feeds them, as under grouped-query attention.
         start: a transform to start from, in place of the closed form.
     """
-    steps = integer("steps", steps, 0, _MOST_STEPS)
+    kind, steps = as_scheme(scheme), integer("steps", steps, 0, _MOST_STEPS)
     search, gptq = flag("search", search), flag("gptq", gptq)
     channel_scale = flag("channel_scale", channel_scale)
     if not 0 < learning_rate < math.inf:
@@ -70,7 +77,7 @@ def calibrate(
     width, stream = (x.width, iter(())) if isinstance(x, Statistics) else batches(x)
     weights, biases = _linears(w, bias, width)  # all checks come ahead of the costly moments
     tied = None if ties is None else check.ties(ties, width)
-    start = None if start is None else _checked_start(start, width)
+    start = None if start is None else _checked_start(start, width, kind)
     so_far = x if isinstance(x, Statistics) else Statistics.empty(width)
     statistics = functools.reduce(Statistics.add, stream, so_far)
     if not statistics.count:
@@ -80,8 +87,8 @@ def calibrate(
 
     ends = np.cumsum([len(weight) for weight in weights.values()])
     with check.offline():
-        stacked, units = _stacked(list(weights.values()))
-        transforms = [start or closed_form(statistics, stacked, tied, channel_scale)]
+        stacked, units = stacked_weights(list(weights.values()), kind != W4A4)
+        transforms = [start or closed_form(statistics, stacked, tied, channel_scale, kind.name)]
         if steps:
             rate = float(learning_rate)
             transforms.append(descend(transforms[0], stacked, statistics, tied, rate, steps))
@@ -89,11 +96,11 @@ def calibrate(
         if others:
             best = _choose([best, *others], stacked, ends, _judged_on(x, statistics))
 
-    values, scales = (np.split(part, ends[:-1]) for part in check.on_host(best.weight))
-    layers = {}
+    weight, layers = check.on_host(best.weight), {}
+    values, scales = (np.split(part, ends[:-1]) for part in weight)
     for key, codes, scale, unit in zip(weights, values, scales, check.on_host(units), strict=True):
-        *weight, own_bias = jax.device_put((codes, scale * unit, biases[key]))
-        layers[key] = QuantLinear(best.transform, Quantized(*weight), own_bias)
+        own = weight._replace(values=codes, scale=_times(scale, unit))
+        layers[key] = QuantLinear(best.transform, *jax.device_put((own, biases[key])))
     if isinstance(w, Mapping):
         return layers
     if None in layers:
@@ -101,13 +108,20 @@ def calibrate(
     return tuple(layers.values()) if isinstance(w, tuple) else list(layers.values())
 
 
-@jax.jit
-def _stacked(weights: list[Array]) -> tuple[Array, Array]:
+def _times(scale: np.ndarray, unit: np.ndarray) -> np.ndarray:
+    """The scales in the weight's own unit again. E8M0 has no zero, and stops at 2^-127."""
+    least = 2.0**-127 if scale.dtype == E8M0 else 0
+    return np.maximum(scale.astype(np.float64) * unit, least).astype(scale.dtype)
+
+
+@jax.jit(static_argnums=1)
+def stacked_weights(weights: list[Array], in_powers_of_two: bool) -> tuple[Array, Array]:
     """The weights in units in which each counts alike, and whose squares float32 holds."""
 
     def unit(w: Array) -> Array:
         largest = jnp.abs(w).max()
-        return jnp.where(largest > 0, largest * jnp.sqrt(jnp.square(w / largest).mean()), 1)
+        size = jnp.where(largest > 0, largest * jnp.sqrt(jnp.square(w / largest).mean()), 1)
+        return keep_mantissa(size, 0) if in_powers_of_two else size
 
     weights = [w.astype(jnp.float32) for w in weights]
     units = [unit(w) for w in weights]
@@ -124,18 +138,18 @@ def _candidates(
 ) -> Iterator[QuantLinear]:
     """The starting point, and then whatever may improve on it."""
     few = statistics.sample(_SEARCH_TOKENS)
-    fixed = np.full(len(w), usual_clip(transforms[0].size), np.float32)
+    fixed, scheme = np.float32(usual_clip(transforms[0])), SCHEMES[transforms[0].scheme]
     for transform in transforms:
         rows = _weight_rows(transform, w)
         if transform is transforms[0] or not search:
-            yield QuantLinear(transform, quantize(rows, fixed))
+            yield QuantLinear(transform, quantize(rows, scheme.quantizer, fixed))
         if search:
-            transform = search_clip(transform, rows, few)
-            yield QuantLinear(transform, quantize(rows, row_clips(rows)))
+            transform = search_clip(transform, rows, few) if scheme == W4A4 else transform
+            yield QuantLinear(transform, quantize(rows, scheme.quantizer, None))
         if gptq:
             rows, feedback = for_noisy_input(transform, rows, statistics, few)
-            clips = row_clips(rows) if search else fixed
-            yield QuantLinear(transform, quantize(rows, clips, feedback))
+            clip = None if search else fixed
+            yield QuantLinear(transform, quantize(rows, scheme.quantizer, clip, feedback))
 
 
 def _choose(
@@ -204,11 +218,14 @@ def _by_key(value: Any, rank: int) -> dict[Any, Any]:
     return {None: value}
 
 
-def _checked_start(start: Transform, width: int) -> Transform:
+def _checked_start(start: Transform, width: int, scheme: Scheme) -> Transform:
     start = single(with_clip_in_range(start))
+    if (start.p1 is not None) != scheme.has_factors:
+        raise ValueError(f"start is for {start.scheme}, and does not suit the scheme {scheme.name}")
+    start = start.replace(scheme=scheme.name, **({} if scheme == W4A4 else {"clip_ratio": 1.0}))
     if start.width != width:
         raise ValueError(f"start must take the {width} channels of x, got {start.width}")
-    if start.size % 2:
+    if start.size % scheme.quantizer.per_byte:
         raise ValueError(f"start must have an even size to pack codes in twos, got {start.size}")
     if np.ndim(start.clip_ratio):
         raise ValueError(f"start must have one clip ratio, got shape {start.clip_ratio.shape}")

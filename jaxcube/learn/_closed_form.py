@@ -12,7 +12,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxcube.core.padding import pad_to_multiple
+from jaxcube.learn._factors import hadamard
 from jaxcube.learn._parameters import tie
+from jaxcube.learn._schemes import W4A4
 from jaxcube.learn._statistics import Statistics, relative, trusted
 from jaxcube.learn._transform import Transform, deployable
 
@@ -27,25 +29,33 @@ class _Roots(NamedTuple):
     inverse: Array
 
 
-def usual_clip(size: int) -> float:
-    """A good ratio for `size` Gaussian values in four bits. Few values have no tail to cut."""
-    return max(0.8, 1 - size / 240)
+def usual_clip(transform: Transform) -> float:
+    """A good ratio for a token of Gaussian values in int4. Few values have no tail to cut."""
+    return max(0.8, 1 - transform.size / 240) if transform.scheme == W4A4.name else 1.0
 
 
-@jax.jit(static_argnames="scaled")
-def closed_form(statistics: Statistics, w: Array, ties: Array | None, scaled: bool) -> Transform:
-    rotation = Transform.hadamard(statistics.width)
-    m, n = len(rotation.p1), len(rotation.p2)
-    gram, w = jnp.pad(trusted(statistics)[0], (0, rotation.padding)), pad_to_multiple(w, m * n)
+@jax.jit(static_argnames=("scaled", "scheme"))
+def closed_form(
+    statistics: Statistics, w: Array, ties: Array | None, scaled: bool, scheme: str
+) -> Transform:
+    """Only `w.T @ w` matters, so the rows of `w` may also be gradients with respect to tokens."""
+    rotation = Transform.hadamard(statistics.width, scheme=scheme)
+    size = rotation.size
+    gram, w = jnp.pad(trusted(statistics)[0], (0, rotation.padding)), pad_to_multiple(w, size)
 
     scale = None
     if scaled:
         of_x, of_w = (relative(tie(e, ties)) for e in (jnp.diagonal(gram), jnp.square(w).sum(0)))
         log_scale = jnp.log(of_w / of_x) / 4
         scale = jnp.exp(log_scale - log_scale.mean())
-        kept = pad_to_multiple(statistics.kept, m * n).astype(jnp.float32) * scale[None]
+        kept = pad_to_multiple(statistics.kept, size).astype(jnp.float32) * scale[None]
         scale *= jnp.minimum(_LONGEST / jnp.linalg.norm(kept, axis=1).max(), 1)
         gram, w = gram * scale[None] * scale[:, None], w / scale[None]
+
+    start = rotation.replace(channel_scale=scale, clip_ratio=jnp.float32(usual_clip(rotation)))
+    if rotation.p1 is None:
+        return start
+    m, n = len(rotation.p1), len(rotation.p2)
 
     # As [M, M, N, N], one product sums over either pair of axes.
     gram = gram.reshape(m, n, m, n).swapaxes(1, 2)
@@ -61,8 +71,13 @@ def closed_form(statistics: Statistics, w: Array, ties: Array | None, scaled: bo
 
     eye_m, eye_n = jnp.eye(m, dtype=jnp.float32), jnp.eye(n, dtype=jnp.float32)
     left, right = lax.fori_loop(0, _ROUNDS, alternate, (eye_m, _Roots(eye_n, eye_n)))
-    p1, p2 = rotation.p1 @ left, right.root @ rotation.p2
-    return deployable(Transform(p1, p2, scale, jnp.float32(usual_clip(m * n)), rotation.padding))
+    return deployable(start.replace(p1=rotation.p1 @ left, p2=right.root @ rotation.p2))
+
+
+def balanced_rotation(of_x: Array, of_w: Array) -> tuple[Array, Array]:
+    """The best dense transform `x @ p` for small second moments `[n, n]`, and its inverse."""
+    roots, rotation = _balance(of_x, of_w), hadamard(len(of_x), seed=0)
+    return roots.root @ rotation, rotation.T @ roots.inverse
 
 
 def _balance(of_x: Array, of_w: Array) -> _Roots:

@@ -53,6 +53,11 @@ def fold(
         if isinstance(part, FakeQuantLinear):
             return part.replace(weight=scaled(part.weight), bias=jax.tree.map(scaled, part.bias))
         if isinstance(part, QuantLinear):
+            if part.weight.quantizer.is_mx:
+                raise ValueError(
+                    "an mxfp4 layer cannot take a channel scale, since its own scales are powers "
+                    "of two: fold into its float weight, and calibrate that afterwards"
+                )
             weight = part.weight._replace(scale=scaled(part.weight.scale))
             return part.replace(weight=weight, bias=jax.tree.map(scaled, part.bias))
         array = check.floats("previous", part)

@@ -1,4 +1,6 @@
-"""GPTQ, from float rows to int4 codes. With no feedback between columns, it rounds to nearest."""
+"""GPTQ, from float rows to codes. With no feedback between columns, it rounds to nearest."""
+
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,36 +11,45 @@ from jax.typing import ArrayLike
 
 from jaxcube.core.integers import ceil_div, round_up
 from jaxcube.core.padding import pad_to_multiple
-from jaxcube.learn._layers import TOP
+from jaxcube.core.quantizer import Quantizer
+from jaxcube.kernels.quantizers import codes
+from jaxcube.learn._grid import grid_for
+from jaxcube.learn._schemes import SCHEMES
 from jaxcube.learn._statistics import Sample, Statistics, trusted
 from jaxcube.learn._transform import Transform
-from jaxcube.ops import Quantized, pack_int4
+from jaxcube.ops import Quantized
 
-_ROW_CLIPS = np.linspace(1, 0.55, 10, dtype=np.float32)
 _GAUSSIANS = 2**16  # values, which measure the noise of a quantizer to about 1%
 _BLOCKS = 128, 16  # GPTQ passes errors on by matrix products between blocks of so many columns
 # Damping, in units of a typical token's energy: a floor, and a share for each channel per token.
 _DAMPING, _DAMPING_IF_FEW = 0.01, 0.6
 
 
-@jax.jit
-def row_clips(rows: Array) -> Array:
-    """For each row, the clip ratio that leaves the least error once it is rounded to nearest."""
-    unclipped, _ = _in_steps(rows, 1.0)
+class _Columns(NamedTuple):
+    """`[in, out]`: values in steps, what earlier errors add to them, and the steps' sizes."""
 
-    def error(clip: Array) -> Array:
-        return jnp.square(_codes(unclipped / clip) * clip - unclipped).sum(1)
-
-    return jnp.asarray(_ROW_CLIPS)[lax.map(error, _ROW_CLIPS).argmin(0)]
+    steps: Array
+    shifts: Array
+    sizes: Array | None
 
 
-@jax.jit
-def quantize(rows: Array, clip_ratio: ArrayLike, feedback: Array | None = None) -> Quantized:
-    """Round to nearest, or with the `feedback` of `for_noisy_input`, by GPTQ (arXiv:2210.17323)."""
-    steps, scale = _in_steps(rows, clip_ratio)
+@jax.jit(static_argnums=1)
+def quantize(
+    rows: Array, quantizer: Quantizer, clip_ratio: ArrayLike | None, feedback: Array | None = None
+) -> Quantized:
+    """Round to nearest, or with the `feedback` of `for_noisy_input`, by GPTQ (arXiv:2210.17323).
+
+    With no `clip_ratio`, each scale is searched.
+    """
+    grid = grid_for(rows, quantizer, clip_ratio)
+    steps = grid.in_steps(rows)
     if feedback is not None:
-        steps -= _errors(steps.T, jnp.zeros_like(steps.T), feedback, _BLOCKS).T
-    return Quantized(pack_int4(_codes(steps).astype(jnp.int8)), scale)
+        # Within a row, only MX has steps of different sizes.
+        sizes = grid.step.T if quantizer.is_mx else None
+        columns = _Columns(steps.T, jnp.zeros_like(steps.T), sizes)
+        errors = _errors(columns, feedback, quantizer, _BLOCKS).T
+        steps -= grid.in_steps(errors) if quantizer.is_mx else errors
+    return grid.quantized(steps)
 
 
 @jax.jit
@@ -50,7 +61,7 @@ def for_noisy_input(
     A quantized token is taken to be the token times a gain, plus white noise. The best rows for
     such input are a Wiener filter of the given ones.
     """
-    gain, noise = quantizer_model(transform.size, transform.clip_ratio)
+    gain, noise = quantizer_model(transform)
     moments, doubt = trusted(statistics)
     moments = transform(transform(moments).T)
     mean = jnp.diagonal(moments).mean()
@@ -63,15 +74,19 @@ def for_noisy_input(
     return rows, lower / jnp.diagonal(lower)[None]
 
 
-def quantizer_model(size: int, clip_ratio: ArrayLike) -> tuple[Array, Array]:
-    """The gain and the relative noise of quantizing Gaussian tokens of `size` channels.
+def quantizer_model(transform: Transform) -> tuple[Array, Array]:
+    """The gain and the relative noise of the transform's quantizer on Gaussian tokens.
 
     A transformed token is close to Gaussian. The tokens seen are no safe guide: with one live
     channel, say, all of their values have the same magnitude.
     """
+    size, quantizer = transform.size, SCHEMES[transform.scheme].quantizer
     z = np.random.default_rng(0).standard_normal((ceil_div(_GAUSSIANS, size), size), np.float32)
-    steps, scale = _in_steps(jnp.asarray(z), clip_ratio)
-    q, energy = _codes(steps) * scale[:, None], np.square(z).mean()
+    if quantizer.is_mx:  # whose noise depends on where a token lies between two powers of two
+        z *= np.geomspace(1, 2, len(z), endpoint=False, dtype=np.float32)[:, None]
+    tokens = jnp.asarray(z)
+    q = grid_for(tokens, quantizer, transform.clip_ratio).nearest(tokens)
+    energy = np.square(z).mean()
     gain = (q * z).mean() / energy
     return gain, jnp.square(q / gain - z).mean() / energy
 
@@ -83,44 +98,43 @@ def _median_energy(transform: Transform, sample: Sample) -> Array:
     return energy[order[jnp.argmax(below >= below[-1] / 2)]]
 
 
-def _errors(columns: Array, shifts: Array, feedback: Array, blocks: tuple[int, ...]) -> Array:
+def _errors(
+    columns: _Columns, feedback: Array, quantizer: Quantizer, blocks: tuple[int, ...]
+) -> Array:
     """The errors of rounding columns from last to first, each shifted to offset those so far."""
 
-    def round_column(shifts: Array, at: tuple[Array, Array, Array]) -> tuple[Array, Array]:
-        index, column, shares = at
-        error = column - _codes(column + shifts[index])
+    def round_column(shifts: Array, at: tuple[Any, ...]) -> tuple[Array, Array]:
+        index, steps, sizes, shares = at
+        if sizes is None:
+            error = steps - codes.levels(steps + shifts[index], quantizer)
+        else:
+            error = (steps - codes.levels(steps + shifts[index] / sizes, quantizer)) * sizes
         return shifts + jnp.outer(shares, error), error
 
-    size = len(columns)
+    size = len(feedback)
     if not blocks:
-        each = jnp.arange(size), columns, feedback
-        return lax.scan(round_column, shifts, each, reverse=True)[1]
+        each = jnp.arange(size), columns.steps, columns.sizes, feedback
+        return lax.scan(round_column, columns.shifts, each, reverse=True)[1]
 
     block = min(blocks[0], round_up(size, blocks[-1]))
     count = ceil_div(size, block)
-    columns, shifts, feedback = (
-        pad_to_multiple(a, block, 0).reshape(count, block, -1)
-        for a in (columns, shifts, pad_to_multiple(feedback, block))
+    columns, feedback = jax.tree.map(
+        lambda a: pad_to_multiple(a, block, 0).reshape(count, block, -1),
+        (columns, pad_to_multiple(feedback, block)),
     )
+    if columns.sizes is not None:  # which the padding has left as zeros
+        columns = columns._replace(sizes=jnp.where(columns.sizes > 0, columns.sizes, 1))
 
     def round_block(done: Array, errors: Array) -> Array:
         i = count - 1 - done
+        own = jax.tree.map(lambda a: a[i], columns)
 
         def square(j: Array) -> Array:
             return lax.dynamic_slice_in_dim(feedback[j], i * block, block, 1)
 
-        shift = lax.fori_loop(i + 1, count, lambda j, s: s + square(j).T @ errors[j], shifts[i])
-        return errors.at[i].set(_errors(columns[i], shift, square(i), blocks[1:]))
+        shifts = lax.fori_loop(i + 1, count, lambda j, s: s + square(j).T @ errors[j], own.shifts)
+        own = own._replace(shifts=shifts)
+        return errors.at[i].set(_errors(own, square(i), quantizer, blocks[1:]))
 
-    errors = lax.fori_loop(0, count, round_block, jnp.zeros_like(columns))
+    errors = lax.fori_loop(0, count, round_block, jnp.zeros_like(columns.steps))
     return errors.reshape(count * block, -1)[:size]
-
-
-def _in_steps(rows: Array, clip_ratio: ArrayLike) -> tuple[Array, Array]:
-    """The rows in units of their scales, and the scales."""
-    scale = jnp.abs(rows).max(1) * clip_ratio / TOP
-    return jnp.where(scale[:, None] > 0, rows / scale[:, None], 0), scale
-
-
-def _codes(steps: Array) -> Array:
-    return jnp.clip(jnp.round(steps), -TOP - 1, TOP)

@@ -1,4 +1,4 @@
-"""A W4A4 linear as it is deployed, and its differentiable twin."""
+"""A quantized linear as it is deployed, and its differentiable twin."""
 
 import dataclasses
 from typing import Any
@@ -9,24 +9,26 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxcube.core.arrays import entry_point
+from jaxcube.core.arrays import as_array, entry_point
 from jaxcube.core.integers import integer
-from jaxcube.core.rounding import narrow
+from jaxcube.core.rounding import keep_mantissa, narrow
 from jaxcube.learn import _arguments as check
-from jaxcube.learn._transform import LEAST_CLIP, Transform, single, with_clip_in_range
-from jaxcube.ops import Quantized, dequantize, quant_matmul, unpack_int4
+from jaxcube.learn._schemes import MXFP4, SCHEMES, W4A4, as_scheme, mx_quantizer
+from jaxcube.learn._transform import LEAST_CLIP, Transform, single, undone, with_clip_in_range
+from jaxcube.ops import Quantized, dequantize, fake_quantize, quant_matmul, quantize, unpack_int4
 
-TOP = 7  # the largest int4 code
+_OWN: Any = sentinel("the scheme's")
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class QuantLinear:
-    """`x @ w.T + bias` through `flat_quant` and `quant_matmul`, in the dtype of `x`.
+    """`x @ w.T + bias` through its scheme's quantizer and `quant_matmul`, in the dtype of `x`.
 
     Attributes:
         transform: what is done to `x`.
-        weight: the rows of `w` under the inverse transform: uint8 `[out, size/2]`, scales `[out]`.
+        weight: the rows of `w` under the inverse transform, as `quantize` gives them. For "w4a4"
+            they are uint8 `[out, size/2]` with scales `[out]`.
         bias: `[out]` or None. It is added last, in the dtype of `x`.
     """
 
@@ -39,6 +41,10 @@ class QuantLinear:
         if isinstance(self.transform, Transform) and self.transform.clip_bits != 4:
             object.__setattr__(self, "transform", self.transform.replace(clip_bits=4))
 
+    @property
+    def scheme(self) -> str:
+        return self.transform.scheme
+
     def __call__(self, x: ArrayLike) -> Array:
         return _integer_forward(self, check.floats("x", x))
 
@@ -46,7 +52,7 @@ class QuantLinear:
         return dataclasses.replace(self, **changes)
 
     def twin(
-        self, dtype: DTypeLike = jnp.float32, *, activation_bits: int | None = 4
+        self, dtype: DTypeLike = jnp.float32, *, activation_bits: int | None = _OWN
     ) -> FakeQuantLinear:
         """A `FakeQuantLinear` with this layer's codes, for activations of `dtype`.
 
@@ -56,8 +62,10 @@ class QuantLinear:
         dtype = check.float_dtype(dtype)
         transform = single(self.transform, dtype)
         weight, clip = _float_weight(transform, self.weight, dtype)
+        bits = SCHEMES[transform.scheme].bits
+        activation_bits = bits if activation_bits is _OWN else activation_bits
         _bits("activation_bits", activation_bits)  # refused here, and not at the first call
-        return FakeQuantLinear(transform, weight, self.bias, clip, activation_bits)
+        return FakeQuantLinear(transform, weight, self.bias, clip, activation_bits, bits)
 
 
 @jax.tree_util.register_dataclass
@@ -72,8 +80,8 @@ class FakeQuantLinear:
         transform: what is done to `x`.
         weight: `[out, in]`, not transformed.
         bias: `[out]` or None.
-        weight_clip: the clip ratio of the weight's rows, one number or `[out]`.
-        activation_bits, weight_bits: 2 to 8; None or 16 turns that quantizer off.
+        weight_clip: the clip ratio of the weight's rows, one number or `[out]`, under "w4a4".
+        activation_bits, weight_bits: 2 to 8, or in MX 4 or 8; None or 16 turns that quantizer off.
     """
 
     transform: Transform
@@ -99,8 +107,9 @@ class FakeQuantLinear:
 
     def pack(self, dtype: DTypeLike) -> QuantLinear:
         """The `QuantLinear` with the codes that this layer uses for activations of `dtype`."""
-        if (bits := (self.weight_bits, self.activation_bits)) != (4, 4):
-            raise ValueError(f"only 4-bit weights and activations can be packed, got {bits}")
+        own = as_scheme(self.transform.scheme).bits
+        if (bits := (self.weight_bits, self.activation_bits)) != (own, own):
+            raise ValueError(f"only {own}-bit weights and activations can be packed, got {bits}")
         dtype = check.float_dtype(dtype)
         return _pack(self._checked(dtype), dtype)
 
@@ -111,7 +120,7 @@ class FakeQuantLinear:
             single(with_clip_in_range(self.transform), dtype),
             check.floats("weight", self.weight),
             None if self.bias is None else check.floats("bias", self.bias),
-            check.array("weight_clip", self.weight_clip),
+            as_array("weight_clip", self.weight_clip),
             _bits("activation_bits", self.activation_bits),
             _bits("weight_bits", self.weight_bits),
         )
@@ -134,14 +143,26 @@ def _integer_forward(layer: QuantLinear, x: Array) -> Array:
 def _float_forward(layer: FakeQuantLinear, x: Array) -> Array:
     z = layer.transform(x, bits=layer.activation_bits).astype(jnp.float32)
     inverse, w = _weight_side(layer, x.dtype)
-    w = inverse(w, bits=layer.weight_bits, device="xla")
+    if inverse.scheme == MXFP4.name and layer.weight_bits:
+        w = fake_quantize(_mx_rows(inverse, w), mx_quantizer(layer.weight_bits), device="xla")
+    else:
+        w = inverse(w, bits=layer.weight_bits, device="xla")
     return _biased(jnp.einsum("...i,oi->...o", z, w, precision="highest"), layer.bias, x.dtype)
 
 
 @entry_point(static=1)
 def _pack(layer: FakeQuantLinear, dtype: np.dtype) -> QuantLinear:
     inverse, w = _weight_side(layer, dtype)
-    return QuantLinear(layer.transform, inverse.quantize(w, device="xla"), layer.bias)
+    if inverse.scheme == MXFP4.name:
+        weight = quantize(_mx_rows(inverse, w), MXFP4.quantizer, device="xla")
+    else:
+        weight = inverse.quantize(w, device="xla")
+    return QuantLinear(layer.transform, weight, layer.bias)
+
+
+def _mx_rows(inverse: Transform, w: Array) -> Array:
+    """Rounded to bfloat16, or a 4 that the transform leaves as 3.9999 would halve its scale."""
+    return keep_mantissa(inverse(w, device="xla"), 7)
 
 
 def _weight_side(layer: FakeQuantLinear, dtype: np.dtype) -> tuple[Transform, Array]:
@@ -152,18 +173,18 @@ def _weight_side(layer: FakeQuantLinear, dtype: np.dtype) -> tuple[Transform, Ar
     check.weight_shape("weight", w.shape, transform.size - padding)
     # Above 1 is allowed: the twin of a row that never reaches the top code needs it.
     clip = jnp.maximum(jnp.abs(layer.weight_clip), LEAST_CLIP)
+    clip = clip if transform.scheme == W4A4.name else jnp.float32(1)
     return transform.for_weights(dtype).replace(clip_ratio=clip, padding=padding), w
 
 
 @entry_point(static=2)
 def _float_weight(transform: Transform, weight: Quantized, dtype: np.dtype) -> tuple[Array, Array]:
     """The weight before its transform, and the clip ratios that give its codes again."""
-    p1, p2 = (narrow(p, dtype).astype(jnp.float32).T for p in (transform.p1, transform.p2))
-    rows = Transform(p1, p2)(dequantize(weight), device="xla")
-    if transform.channel_scale is not None:
-        rows *= transform.channel_scale.astype(jnp.float32)[None]
+    rows = undone(transform, dequantize(weight), dtype)
+    if transform.scheme != W4A4.name:
+        return rows, jnp.float32(1)
     largest = jnp.abs(unpack_int4(weight.values)).max(-1).astype(jnp.float32)
-    return rows, TOP / jnp.maximum(largest, 1)
+    return rows, W4A4.quantizer.element.top / jnp.maximum(largest, 1)
 
 
 def _biased(y: Array, bias: Array | None, dtype: DTypeLike) -> Array:

@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 from jaxcube.core.arguments import flag
 from jaxcube.core.arrays import entry_point, is_traced
 from jaxcube.learn import _arguments as check
+from jaxcube.learn._schemes import W4A4
 from jaxcube.learn._transform import Transform, single
 
 _REACH = 3.0  # a parameter is squashed to this bound, so that no exp or solve can overflow
@@ -56,9 +57,12 @@ def tie(values: Array, ties: ArrayLike | None) -> Array:
 
 @jax.jit(static_argnums=1)
 def _zeros(start: Transform, orthogonal: bool) -> Parameters:
-    factors = jnp.zeros(start.p1.shape, jnp.float32), jnp.zeros(start.p2.shape, jnp.float32)
+    factors = None
+    if start.p1 is not None:
+        factors = jnp.zeros(start.p1.shape, jnp.float32), jnp.zeros(start.p2.shape, jnp.float32)
     scale = None if start.channel_scale is None else jnp.zeros(start.size, jnp.float32)
-    return Parameters(factors, None if orthogonal else factors, scale, jnp.float32(0))
+    clip = jnp.float32(0) if start.scheme == W4A4.name else None
+    return Parameters(factors, None if orthogonal else factors, scale, clip)
 
 
 @entry_point()
@@ -74,7 +78,9 @@ def _move(parameters: Parameters, start: Transform, ties: Array | None) -> Trans
     if free.log_clip is not None:
         # Reflected at 1, where a clamp would lose the gradient for good.
         clip = jnp.exp(-jnp.abs(jnp.log(clip) + _CLIP_PACE * free.log_clip))
-    return Transform(p1, p2, scale, clip, start.padding, start.clip_bits)
+    return start.replace(
+        p1=p1, p2=p2, channel_scale=scale, clip_ratio=clip, clip_bits=start.clip_bits
+    )
 
 
 def _rotation(free: Array) -> Array:

@@ -6,14 +6,14 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxcube.core.arrays import entry_point
+from jaxcube.core.arrays import as_array, entry_point
 from jaxcube.core.integers import ceil_div
-from jaxcube.learn._arguments import array
 from jaxcube.learn._closed_form import usual_clip
 from jaxcube.learn._extra import optax
 from jaxcube.learn._gptq import quantizer_model
 from jaxcube.learn._layers import FakeQuantLinear
 from jaxcube.learn._parameters import Parameters
+from jaxcube.learn._schemes import SCHEMES
 from jaxcube.learn._statistics import Sample, Statistics, trusted
 from jaxcube.learn._transform import Transform, deployable
 
@@ -27,8 +27,8 @@ def log_noise(errors: ArrayLike, weights: ArrayLike | None = None) -> Array:
 
     By the sum alone, one huge token would decide everything; by the logs alone, it would be lost.
     """
-    weights = None if weights is None else array("weights", weights)
-    return _log_noise(array("errors", errors), weights)
+    weights = None if weights is None else as_array("weights", weights)
+    return _log_noise(as_array("errors", errors), weights)
 
 
 @entry_point()
@@ -50,7 +50,7 @@ def search_clip(transform: Transform, rows: Array, sample: Sample) -> Transform:
         # The weights' own rounding will add about this, whatever the ratio.
         floor = 0.008 * jnp.square(z).mean(1) * jnp.square(rows).sum()
         # Gaussian tokens count as much as the sample, which may be few or all alike.
-        gain, noise = quantizer_model(transform.size, clip)
+        gain, noise = quantizer_model(transform.replace(clip_ratio=clip))
         on_gaussians = jnp.square(1 - gain) + noise * jnp.square(gain) + 0.008
         return log_noise(errors + floor, sample.weights) + 2 * jnp.log(on_gaussians)
 
@@ -68,7 +68,8 @@ def descend(
     stride = ceil_div(len(x), _BATCH)
 
     def loss(parameters: Parameters, tokens: Array, weights: Array) -> Array:
-        layer = FakeQuantLinear(parameters.move(start, ties=ties), w, None, usual_clip(start.size))
+        moved, bits = parameters.move(start, ties=ties), SCHEMES[start.scheme].bits
+        layer = FakeQuantLinear(moved, w, None, usual_clip(start), bits, bits)
         return log_noise(jnp.square(layer(tokens) - tokens @ w.T).sum(1), weights)
 
     def step(index: Array, carry: tuple[Parameters, optax.OptState]) -> tuple:

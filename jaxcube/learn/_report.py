@@ -1,6 +1,7 @@
 """How good a layer is, in terms that can be compared between layers and models."""
 
 import os
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -9,10 +10,12 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxcube.core.files import replacing
 from jaxcube.learn import _arguments as check
 from jaxcube.learn._chunks import chunks
 from jaxcube.learn._gptq import quantize
 from jaxcube.learn._layers import Layer, QuantLinear
+from jaxcube.learn._schemes import SCHEMES
 from jaxcube.learn._transform import Transform, single, with_clip_in_range
 
 
@@ -24,7 +27,7 @@ class Sqnr(NamedTuple):
 
 
 class Report(NamedTuple):
-    """The SQNR of a layer's output, beside that of two W4A4 layers that need no calibration."""
+    """The SQNR of a layer's output, beside that of two layers of its scheme with no calibration."""
 
     layer: Sqnr
     hadamard: Sqnr
@@ -42,7 +45,7 @@ def report(layer: Layer, x: ArrayLike, w: ArrayLike) -> Report:
     """Compare `layer(x)` with `x @ w.T`, the bias left out. Give it tokens that it has not seen."""
     x, w = _checked(layer, x, w)
     with check.offline():
-        layers = [layer.replace(bias=None), *_uncalibrated(w)]
+        layers = [layer.replace(bias=None), *_uncalibrated(w, layer.transform.scheme)]
         energies = []
         for size, chunk in chunks(x):
             in_units, unit = check.on_host(_energies([each(chunk) for each in layers], chunk, w))
@@ -74,7 +77,8 @@ def plot(
         axes.set(title=title, xlabel="channel", ylabel="largest magnitude", ylim=(0, None))
         axes.legend()
     if path is not None:
-        figure.savefig(path)
+        with replacing(path) as draft, draft.open("wb") as file:
+            figure.savefig(file, format=Path(path).suffix[1:] or "png")
     return figure
 
 
@@ -85,7 +89,7 @@ def _checked(layer: Layer, x: ArrayLike, w: ArrayLike) -> tuple[np.ndarray, np.n
         )
     width = single(with_clip_in_range(layer.transform)).width
     tokens, weight = check.tokens("x", x, width), check.weight("w", w, width)
-    outputs = len(layer.weight.scale if isinstance(layer, QuantLinear) else layer.weight)
+    outputs = len(layer.weight.values if isinstance(layer, QuantLinear) else layer.weight)
     if not len(tokens):
         raise ValueError("x must hold at least one token, got none")
     if len(weight) != outputs:
@@ -93,13 +97,13 @@ def _checked(layer: Layer, x: ArrayLike, w: ArrayLike) -> tuple[np.ndarray, np.n
     return tokens, weight
 
 
-@jax.jit
-def _uncalibrated(w: Array) -> list[QuantLinear]:
+@jax.jit(static_argnums=1)
+def _uncalibrated(w: Array, scheme: str) -> list[QuantLinear]:
     """A layer with a rotation, and one with no transform."""
-    rotation, w = Transform.hadamard(w.shape[1]), w.astype(jnp.float32)
-    p1, p2 = (jnp.eye(len(p), dtype=jnp.float32) for p in (rotation.p1, rotation.p2))
+    w, quantizer = w.astype(jnp.float32), SCHEMES[scheme].quantizer
+    both = (make(w.shape[1], scheme=scheme) for make in (Transform.hadamard, Transform.identity))
     # A rotation cancels itself, so the weights need no inverse.
-    return [QuantLinear(t, quantize(t(w), 1.0)) for t in (rotation, rotation.replace(p1=p1, p2=p2))]
+    return [QuantLinear(t, quantize(t(w), quantizer, 1.0)) for t in both]
 
 
 @jax.jit

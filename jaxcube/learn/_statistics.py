@@ -22,6 +22,7 @@ from jaxcube.learn._trust import Trust, trust
 _HUGE_TOKEN, _HUGE_ERROR = 32, 20
 _FEW = 32  # tokens, below which the typical length is not known yet
 _CAUTION = 3  # times the usual doubt, since a wrong correction changes the float function itself
+_QUIET, _LONGEST_COLUMN = 0.05, 2  # relative to the energy and the correction of loud channels
 _LARGEST_SAMPLE = 2**16
 _FLOOR = 1e-4  # of the mean energy, which a dead channel counts as having
 
@@ -188,10 +189,12 @@ def _add(old: Statistics, x: Array, error: Array | None, size: Array) -> tuple[S
     lengths = old.lengths.add(own)
     limit = _HUGE_TOKEN * lengths.typical()
     shares = jnp.where(own > limit, limit / own, 1)[:, None]
-    gram = old.gram + _gram(wide * shares)
+    # Many CPUs multiply bfloat16 faster than float32, and the sums are float32 either way.
+    operand = jnp.bfloat16 if x.dtype == jnp.bfloat16 else jnp.float32
+    gram = old.gram + _gram((wide * shares).astype(operand))
     largest, errors = jnp.diagonal(gram).sum() + lengths.log_sum, None
     if error is not None and old.errors is not None:
-        errors = _add_errors(old.errors, wide, error, shares)
+        errors = _add_errors(old.errors, x.astype(operand), error, shares)
         largest += errors.energy + errors.lengths.log_sum
 
     # A token's draw depends on its place in the stream alone.
@@ -209,17 +212,20 @@ def _add_errors(old: _Errors, x: Array, error: Array, shares: Array) -> _Errors:
     lengths = old.lengths.add(own)
     # The fit is asked to leave a huge error as it is: to chase one would turn the correction wild.
     error = jnp.where(own > _HUGE_ERROR * lengths.typical(), 0, error * shares)
-    return _Errors(
-        old.cross + (error * shares).T @ x, old.energy + jnp.square(error).sum(), lengths
-    )
+    cross = _moments((error * shares).astype(x.dtype), x)
+    return _Errors(old.cross + cross, old.energy + jnp.square(error).sum(), lengths)
+
+
+def _moments(a: Array, b: Array) -> Array:
+    return jnp.matmul(a.T, b, preferred_element_type=jnp.float32)
 
 
 def _gram(x: Array, halvings: int = 2) -> Array:
     """`x.T @ x`, with the blocks below the diagonal copied from those above."""
     if not halvings or x.shape[1] < 256:
-        return x.T @ x
+        return _moments(x, x)
     left, right = jnp.split(x, [x.shape[1] // 2], axis=1)
-    corner = left.T @ right
+    corner = _moments(left, right)
     return jnp.block([[_gram(left, halvings - 1), corner], [corner.T, _gram(right, halvings - 1)]])
 
 
@@ -252,4 +258,16 @@ def _correction(statistics: Statistics, errors: _Errors) -> Array:
     ridge = _CAUTION * count * floor @ jnp.square(directions)
     ridge *= jnp.square(1 - (explained / total) @ (energies / (energies + ridge)))
     gains = jnp.where((energies > 0) & (total > 0), shares / (energies + ridge), 0)
-    return (along * gains[None]) @ directions.T
+    return _modest((along * gains[None]) @ directions.T, relative(jnp.diagonal(gram)))
+
+
+def _modest(change: Array, energies: Array) -> Array:
+    """`change`, with no quiet channel's column much longer than those of the loud channels.
+
+    A quiet channel may have held only the noise of the layers upstream. The best fit then cancels
+    its weights, which later tokens need.
+    """
+    lengths, loudness = jnp.square(change).sum(0), jnp.square(energies)
+    allowed = _LONGEST_COLUMN**2 * (lengths @ loudness) / loudness.sum()
+    is_capped = (energies < _QUIET * loudness.sum() / energies.sum()) & (lengths > allowed)
+    return change * jnp.sqrt(jnp.where(is_capped, allowed / lengths, 1))[None]

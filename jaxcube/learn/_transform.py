@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -10,14 +11,22 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxcube.core.arrays import entry_point, is_traced
+from jaxcube.core.arrays import as_array, entry_point, is_traced
 from jaxcube.core.integers import integer
 from jaxcube.core.padding import pad_to_multiple
 from jaxcube.core.rounding import narrow, round_to
 from jaxcube.devices import Device, resolve
-from jaxcube.learn._arguments import array, float_dtype, floats, on_host
+from jaxcube.learn._arguments import float_dtype, floats, on_host
 from jaxcube.learn._factors import hadamard, padded_sizes
-from jaxcube.ops import Quantized, fake_flat_quant, flat_quant
+from jaxcube.learn._schemes import MXFP4, W4A4, W8A8, as_scheme, mx_quantizer
+from jaxcube.ops import (
+    Quantized,
+    fake_flat_quant,
+    fake_quantize,
+    flat_quant,
+    flat_quant_mx,
+    quantize,
+)
 
 LEAST_CLIP = 2.0**-10  # that training can reach
 _WORST_CONDITION = 1e6  # beyond it, a float32 inverse has no correct digit to spare
@@ -29,7 +38,7 @@ class Transform:
     """`x * channel_scale`, then `p1 @ token @ p2` on each token read as `[M, N]`.
 
     Attributes:
-        p1: `[M, M]`, the transpose of the paper's left factor.
+        p1: `[M, M]`, the transpose of the paper's left factor. Under "w8a8", both are None.
         p2: `[N, N]`.
         channel_scale: `[M * N]`, or None once it is folded into what comes before.
         clip_ratio: the share of a token's largest magnitude that the top code stands for.
@@ -37,26 +46,44 @@ class Transform:
             a large prime factor does not split well.
         clip_bits: the bit width that `clip_ratio` was chosen for, or None if it serves any. Wider
             codes are not clipped, since that would cost more than their rounding does.
+        scheme: how the transformed tokens are quantized. Only "w4a4" takes a clip ratio.
+        channels: the width of a transform that has no factors to tell it.
     """
 
-    p1: Array
-    p2: Array
+    p1: Any
+    p2: Any
     channel_scale: Array | None = None
     clip_ratio: Any = 1.0
     padding: int = dataclasses.field(default=0, metadata={"static": True})
     clip_bits: int | None = dataclasses.field(default=None, metadata={"static": True})
+    scheme: str = dataclasses.field(default=W4A4.name, metadata={"static": True})
+    channels: int | None = dataclasses.field(default=None, metadata={"static": True})
 
     @classmethod
-    def hadamard(cls, width: int, *, seed: int = 0) -> Transform:
-        """A rotation that knows nothing of the data."""
+    def hadamard(cls, width: int, *, seed: int = 0, scheme: str = W4A4.name) -> Transform:
+        """A rotation that knows nothing of the data. Under "w8a8" it is the identity."""
         (m, n), seed = padded_sizes(width), integer("seed", seed, 0, 2**63)
+        if not (kind := as_scheme(scheme)).has_factors:
+            return cls(None, None, None, jnp.float32(1), scheme=kind.name, channels=int(width))
         p1, p2 = hadamard(m, seed=seed).T, hadamard(n, seed=seed + 1)
-        return jax.device_put(cls(p1, p2, None, np.float32(1), m * n - int(width)))  # type: ignore[arg-type]
+        rotation = cls(p1, p2, None, np.float32(1), m * n - int(width), scheme=kind.name)
+        return jax.device_put(rotation)
+
+    @classmethod
+    def identity(cls, width: int, *, scheme: str = W4A4.name) -> Transform:
+        """No change, so that tokens are only rounded."""
+        rotation = cls.hadamard(width, scheme=scheme)
+        return _with_factors(rotation, lambda p: jnp.eye(len(p), dtype=jnp.float32))
 
     @property
     def size(self) -> int:
         """The channels of a transformed token."""
-        return self.p1.shape[-1] * self.p2.shape[-1]
+        return self.channels or self.p1.shape[-1] * self.p2.shape[-1]
+
+    @property
+    def stack(self) -> tuple[int, ...]:
+        """The leading axes of a stack of transforms, which one transform does not have."""
+        return np.shape(self.clip_ratio) if self.p1 is None else self.p1.shape[:-2]
 
     @property
     def width(self) -> int:
@@ -75,7 +102,7 @@ class Transform:
         return _apply(checked(self), floats("x", x), bits, resolve(device))
 
     def quantize(self, x: ArrayLike, *, device: Device | str | None = None) -> Quantized:
-        """Packed int4 codes `[..., size/2]` and scales `[...]`."""
+        """The scheme's codes and scales. For "w4a4" they are `[..., size/2]` and `[...]`."""
         return _quantize(checked(self), floats("x", x), resolve(device))
 
     def for_weights(self, dtype: DTypeLike = jnp.float32) -> Transform:
@@ -112,9 +139,9 @@ def checked(transform: Transform, invertible_in: DTypeLike | None = None) -> Tra
 def single(transform: Transform, invertible_in: DTypeLike | None = jnp.float32) -> Transform:
     """As `checked`, but not a stack."""
     transform = checked(transform, invertible_in)
-    if transform.p1.ndim != 2:
+    if transform.stack:
         raise ValueError(
-            f"this is a stack of layers or transforms, with p1 {transform.p1.shape}: "
+            f"this is a stack of layers or transforms, of shape {transform.stack}: "
             "take them one at a time, or through jax.vmap or jax.lax.scan"
         )
     return transform
@@ -139,35 +166,60 @@ def with_clip_in_range(transform: Transform) -> Transform:
 def deployable(transform: Transform) -> Transform:
     """With factors that float16 and bfloat16 both hold, so that one inverse serves every dtype."""
     transform = jax.tree.map(lambda leaf: leaf.astype(jnp.float32), transform)
-    p1, p2 = (round_to(p, jnp.bfloat16) for p in (transform.p1, transform.p2))
-    return transform.replace(p1=round_to(p1, jnp.float16), p2=round_to(p2, jnp.float16))
+    return _with_factors(transform, lambda p: round_to(round_to(p, jnp.bfloat16), jnp.float16))
 
 
-def _with_arrays(transform: Transform) -> Transform:
+def undone(transform: Transform, rows: Array, dtype: np.dtype) -> Array:
+    """The weight whose rows `transform.for_weights(dtype)` turns into `rows`, padding included."""
+    if transform.p1 is not None:
+        p1, p2 = (narrow(p, dtype).astype(jnp.float32).T for p in (transform.p1, transform.p2))
+        rows = Transform(p1, p2)(rows, device="xla")
+    scale = transform.channel_scale
+    return rows if scale is None else rows * scale.astype(jnp.float32)[None]
+
+
+def _with_factors(transform: Transform, change: Callable[[Array], Array]) -> Transform:
+    p1, p2 = jax.tree.map(change, (transform.p1, transform.p2))
+    return transform.replace(p1=p1, p2=p2)
+
+
+def _checked_factors(transform: Transform) -> Transform:
+    if not (scheme := as_scheme(transform.scheme)).has_factors:
+        if transform.p1 is not None or transform.p2 is not None or transform.padding:
+            raise ValueError(f"a transform for {scheme.name} has neither factors nor padding")
+        return transform.replace(
+            scheme=scheme.name, channels=integer("channels", transform.channels)
+        )
     p1, p2 = floats("p1", transform.p1), floats("p2", transform.p2)
     for name, factor in ("p1", p1), ("p2", p2):
         if factor.ndim < 2 or factor.shape[-1] != factor.shape[-2] or not factor.size:
             raise ValueError(f"{name} must be a square matrix, got shape {factor.shape}")
     if p1.shape[:-2] != p2.shape[:-2]:
         raise ValueError(f"p1 and p2 must be stacked alike, got shapes {p1.shape} and {p2.shape}")
-    size, scale, clip = p1.shape[-1] * p2.shape[-1], transform.channel_scale, transform.clip_ratio
+    return transform.replace(p1=p1, p2=p2, scheme=scheme.name, channels=None)
+
+
+def _with_arrays(transform: Transform) -> Transform:
+    transform = _checked_factors(transform)
+    size, scale, clip = transform.size, transform.channel_scale, transform.clip_ratio
     if scale is not None:
-        scale, expected = floats("channel_scale", scale), (*p1.shape[:-2], size)
+        scale, expected = floats("channel_scale", scale), (*transform.stack, size)
         if scale.shape != expected:
             raise ValueError(
                 f"channel_scale must be {expected} to match p1 and p2, got {scale.shape}"
             )
     if not is_traced(clip):
-        clip = on_host(array("clip_ratio", clip)).astype(np.float32)
+        clip = on_host(as_array("clip_ratio", clip)).astype(np.float32)
         if not ((clip > 0) & (clip <= 1)).all():
             raise ValueError(f"clip_ratio must be in (0, 1], got {clip}")
     padding, bits = integer("padding", transform.padding, 0, size - 1), transform.clip_bits
-    return Transform(p1, p2, scale, clip, padding, bits and integer("clip_bits", bits, 2, 8))
+    bits = bits and integer("clip_bits", bits, 2, 8)
+    return transform.replace(channel_scale=scale, clip_ratio=clip, padding=padding, clip_bits=bits)
 
 
 def _check_invertible(transform: Transform, dtype: DTypeLike) -> None:
     for name, factor in ("p1", transform.p1), ("p2", transform.p2):
-        if not is_traced(factor):
+        if factor is not None and not is_traced(factor):
             _check_condition(name, on_host(factor).astype(dtype))
     if (scale := transform.channel_scale) is not None and not is_traced(scale):
         values = on_host(scale)
@@ -190,16 +242,24 @@ def _check_condition(name: str, factor: np.ndarray) -> None:
 
 @entry_point(static=(2, 3))
 def _apply(transform: Transform, x: Array, bits: int | None, device: Device) -> Array:
-    operands = _operands(transform, x)
+    x, p1, p2 = _operands(transform, x)
+    if transform.scheme == W8A8.name:
+        return x if bits is None else fake_quantize(x, f"int{bits}", device=device)
+    if transform.scheme == MXFP4.name and bits is not None:
+        return fake_flat_quant(x, p1, p2, quantizer=mx_quantizer(bits), device=device)
     wider = bits and transform.clip_bits and bits > transform.clip_bits
     clip = 1.0 if wider else transform.clip_ratio
-    return fake_flat_quant(*operands, clip_ratio=clip, bits=bits, device=device)
+    return fake_flat_quant(x, p1, p2, clip_ratio=clip, bits=bits, device=device)
 
 
 @entry_point(static=2)
 def _quantize(transform: Transform, x: Array, device: Device) -> Quantized:
-    operands = _operands(transform, x)
-    values, scale = flat_quant(*operands, clip_ratio=transform.clip_ratio, device=device)
+    x, p1, p2 = _operands(transform, x)
+    if transform.scheme == W8A8.name:
+        return quantize(x, W8A8.quantizer, device=device)
+    if transform.scheme == MXFP4.name:
+        return flat_quant_mx(x.reshape(*x.shape[:-1], len(p1), len(p2)), p1, p2, device=device)
+    values, scale = flat_quant(x, p1, p2, clip_ratio=transform.clip_ratio, device=device)
     return Quantized(values, scale.reshape(values.shape[:-1]))
 
 
@@ -210,15 +270,15 @@ def _operands(transform: Transform, x: Array) -> tuple[Array, Array, Array]:
     if transform.channel_scale is not None:
         scale = jnp.broadcast_to(transform.channel_scale.astype(jnp.float32), x.shape)
         x = narrow(x.astype(jnp.float32) * scale, x.dtype)
-    return x, narrow(transform.p1, x.dtype), narrow(transform.p2, x.dtype)
+    return x, *jax.tree.map(lambda p: narrow(p, x.dtype), (transform.p1, transform.p2))
 
 
 @entry_point(static=1)
 def _inverse(transform: Transform, dtype: np.dtype) -> Transform:
-    p1, p2 = (jnp.linalg.inv(_rounded(p, dtype)).mT for p in (transform.p1, transform.p2))
+    inverse = _with_factors(transform, lambda p: jnp.linalg.inv(_rounded(p, dtype)).mT)
     scale = transform.channel_scale
     scale = None if scale is None else 1 / scale.astype(jnp.float32)
-    return Transform(p1, p2, scale, jnp.ones(p1.shape[:-2], jnp.float32), transform.padding)
+    return inverse.replace(channel_scale=scale, clip_ratio=jnp.ones(transform.stack, jnp.float32))
 
 
 def _rounded(factor: Array, dtype: DTypeLike) -> Array:

@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array
 
 _DORMANT = 1e-5  # an energy this far below the others says nothing about its channel
+_WORST_LOSS = 1.4  # a factor of noise, which is about what clipping gains over a plain rotation
 
 
 class Trust(NamedTuple):
@@ -31,7 +32,19 @@ def trust(gram: Array, kept: Array, count: Array) -> Trust:
     share = 0.14 + 4 / len(gram) + 2 / tokens + 0.5 / _rank(gram) ** 2
     floor = share * ordinary + (0.003 + 1 / tokens) * energies.mean()
     floor += jnp.where(energies < _DORMANT * ordinary, ordinary, 0)
-    return Trust(tokens, jnp.where(floor > 0, floor, 1))
+    floor = jnp.where(floor > 0, floor, 1)
+    return Trust(tokens, floor + _evening(energies + floor))
+
+
+def _evening(energies: Array) -> Array:
+    """The least energy to add to all channels that keeps a channel scale's worst case in bounds.
+
+    The scale moves a loud channel's size into its weights, which is paid for if the others wake up.
+    Near its best scale a layer's noise hardly changes, so lasting outliers lose little by this.
+    """
+    candidates = energies.max() * np.r_[0, np.geomspace(1e-6, 1, 61)].astype(np.float32)
+    sizes = jnp.sqrt(energies[None] + candidates[:, None])
+    return candidates[jnp.argmax(sizes.mean(1) * (1 / sizes).mean(1) <= _WORST_LOSS)]
 
 
 def _ordinary(energies: Array) -> Array:

@@ -154,7 +154,7 @@ def test_damaged_and_foreign_files_are_named(layer, tmp_path):
     ours = {"jaxcube_version": "1", "layers": '{"a": 0}'}
     for changes, metadata, message in [
         ({}, {"format": "pt"}, "has no format version"),
-        ({}, ours | {"jaxcube_version": "2"}, "format version 2; this jaxcube reads 1"),
+        ({}, ours | {"jaxcube_version": "3"}, "format version 3; this jaxcube reads 1 and 2"),
         ({}, ours | {"layers": "[]"}, "list of layers cannot be read"),
         ({}, ours | {"layers": '{"b": 0}'}, "lacks the tensor b.weight"),
         ({}, ours | {"layers": '{"a": 48}'}, "a: padding must be from 0 to 47"),

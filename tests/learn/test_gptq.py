@@ -1,7 +1,7 @@
 import numpy as np
 
 from jaxcube.learn._gptq import quantize
-from jaxcube.ops import unpack_int4
+from jaxcube.ops import Quantizer, unpack_int4
 
 
 def test_gptq_in_blocks_is_gptq_column_by_column():
@@ -13,5 +13,7 @@ def test_gptq_in_blocks_is_gptq_column_by_column():
     for i in reversed(range(300)):
         shift = (steps - codes)[:, i + 1 :] @ feedback[i + 1 :, i]
         codes[:, i] = np.rint(steps[:, i] + shift).clip(-8, 7)
-    np.testing.assert_array_equal(unpack_int4(quantize(rows, 0.8, feedback).values), codes)
+    np.testing.assert_array_equal(
+        unpack_int4(quantize(rows, Quantizer("int4"), 0.8, feedback).values), codes
+    )
     assert (codes != np.rint(steps)).mean() > 0.1

@@ -87,25 +87,10 @@ def test_absurd_sizes_are_refused_at_once(linear):
         learn.calibrate(wide[:, :60000], linear.w)
 
 
-class Tensor:
-    """Like a torch parameter, it gives NumPy its values only if forced, and never as bfloat16."""
-
-    def __init__(self, values):
-        self.values, self.shape, self.dtype = values, values.shape, f"torch.{values.dtype}"
-
-    def detach(self):
-        return self
-
-    def float(self):
-        return Tensor(np.float32(self.values))
-
-    def numpy(self, force=False):
-        assert force and self.values.dtype != jnp.bfloat16
-        return self.values
-
-
 def test_torch_tensors_count_as_arrays(layer, linear, tmp_path):
-    x, w, bias = map(Tensor, (linear.x, linear.w, linear.bias))
+    torch = pytest.importorskip("torch")
+    x, w, bias = (torch.tensor(a, requires_grad=True) for a in (linear.x, linear.w, linear.bias))
     np.testing.assert_array_equal(learn.calibrate(x, w, bias=bias)(x), layer(linear.x))
-    learn.save(tmp_path, {"gain": Tensor(gain := linear.bias.astype(jnp.bfloat16))})
+    learn.save(tmp_path, {"gain": bias.bfloat16()})
+    gain = linear.bias.astype(jnp.bfloat16)
     np.testing.assert_array_equal(learn.load(tmp_path)["gain"], gain, strict=True)

@@ -26,6 +26,8 @@ SEEN = {
     "nearly dormant channels": quiet(slice(0, None, 2), 1e-3),
     "quiet channels": quiet(slice(64), 0.05),
     "mostly quiet channels": quiet(slice(108), 0.01),
+    "a handful of live channels": quiet(slice(125), 1e-3),
+    "a handful of loud channels": quiet(slice(124), 0.02),
     "one token": normal(1, 128),
     "eight tokens": normal(8, 128),
     "fewer tokens than channels": normal(64, 128),
@@ -62,11 +64,13 @@ def test_a_correction_does_no_harm(x):
     assert np.square(LATER @ change.T).mean() < 0.15 * np.square(error(LATER)).mean()
 
 
-def test_a_correction_keeps_the_weights_of_channels_that_held_only_noise():
+@pytest.mark.parametrize(
+    ("x", "share"), [(SEEN["nearly dormant channels"], 0.05), (quiet(slice(122), 0), 0.1)]
+)
+def test_a_correction_keeps_the_weights_of_channels_that_held_only_noise(x, share):
     noise = np.random.default_rng(1).standard_normal((1024, 128), np.float32) / 10
-    x = SEEN["nearly dormant channels"] + noise
-    change = learn.Statistics.empty(128).add(x, error=-noise @ W.T).correction()
-    assert np.abs(change).mean() < 0.05 * np.abs(W).mean()
+    change = learn.Statistics.empty(128).add(x + noise, error=-noise @ W.T).correction()
+    assert np.abs(change).mean() < share * np.abs(W).mean()
 
 
 def test_outliers_that_last_are_still_tamed():

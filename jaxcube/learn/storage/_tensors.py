@@ -5,9 +5,9 @@ import itertools
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -62,7 +62,33 @@ def read_object(path: Path) -> dict[str, Any]:
         raise ValueError(f"{path} is cut short, or is not a JSON object: {error}") from None
 
 
+class Place(NamedTuple):
+    path: Path
+    shape: tuple[int, ...]
+    dtype: str  # as safetensors spells it
+
+
+class Shards(NamedTuple):
+    """Where each tensor of a model is, by name."""
+
+    places: dict[str, Place]
+
+    def read(self, names: Iterable[str]) -> dict[str, np.ndarray]:
+        """Copies of these tensors. No file stays mapped, so memory holds nothing else."""
+        tensors = {}
+        for path, group in itertools.groupby(names, lambda name: self.places[name].path):
+            with opened(path) as file:
+                tensors |= {name: file.get_tensor(name) for name in group}
+        return tensors
+
+
 def read_shards(folder: Folder, stem: str = "model") -> dict[str, np.ndarray]:
+    """All the tensors that `find_shards` finds."""
+    shards = find_shards(folder, stem)
+    return shards.read(shards.places)
+
+
+def find_shards(folder: Folder, stem: str = "model") -> Shards:
     """The tensors of a model's safetensors files, whose names begin with `stem`.
 
     If they have an index, it says which files to read. A shard or a tensor that the index or the
@@ -78,9 +104,11 @@ def read_shards(folder: Folder, stem: str = "model") -> dict[str, np.ndarray]:
             places |= listed
     shards = sorted({*places.values()}) or shards
     _check_all_present(folder, shards)
-    tensors: dict[str, np.ndarray] = {}
+    tensors: dict[str, Place] = {}
     for shard in shards:
-        found, _ = read_tensors(folder / shard)
+        with opened(path := folder / shard) as file:
+            views = {name: file.get_slice(name) for name in file.offset_keys()}
+            found = {n: Place(path, (*v.get_shape(),), v.get_dtype()) for n, v in views.items()}
         if twice := found.keys() & tensors.keys():
             raise ValueError(
                 f"{min(twice)} is both in {folder / shard} and in another file of that folder"
@@ -89,7 +117,7 @@ def read_shards(folder: Folder, stem: str = "model") -> dict[str, np.ndarray]:
     if absent := places.keys() - tensors.keys():
         name = min(absent)
         raise ValueError(f"{folder / places[name]} lacks the tensor {name}, which the index names")
-    return tensors
+    return Shards(tensors)
 
 
 def _weight_map(index: Path) -> dict[str, str]:

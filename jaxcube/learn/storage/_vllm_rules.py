@@ -1,29 +1,31 @@
-"""What vllm-ascend's loader takes under the scheme `W4A4_FLATQUANT_DYNAMIC`.
+"""What vllm-ascend's loader takes under each of our schemes.
 
-The rules are those of `modelslim_config.py` and `methods/w4a4_flatquant.py` under
+The rules are those of `modelslim_config.py` and of the files in `methods/`, under
 `vllm_ascend/quantization/`, in vllm-project/vllm-ascend at 182b75e.
 """
 
 import re
 from collections.abc import Collection, Mapping
+from typing import Any
 
 import numpy as np
 
+from jaxcube.core.quantizer import MX_BLOCK
 from jaxcube.learn._factors import LARGEST_FACTOR, factorize
 from jaxcube.learn._layers import QuantLinear
+from jaxcube.learn._schemes import MXFP4, SCHEMES, W4A4, W8A8, Scheme
 from jaxcube.learn._transform import Transform
 
-SCHEME, FLOAT = "W4A4_FLATQUANT_DYNAMIC", "FLOAT"
-HEADER = {"version": "1.0.0", "model_quant_type": SCHEME}
-HEAD = "lm_head.weight"
-_QUANTIZED_PARTS = (
-    "weight",
-    "weight_scale",
-    "weight_offset",
-    "left_trans",
-    "right_trans",
-    "clip_ratio",
-)
+FLOAT, HEAD = "FLOAT", "lm_head.weight"
+_FLAT_QUANT_PARTS = "left_trans", "right_trans", "clip_ratio"
+PARTS = {
+    W4A4: ("weight", "weight_scale", "weight_offset", *_FLAT_QUANT_PARTS),
+    MXFP4: ("weight", "weight_scale", *_FLAT_QUANT_PARTS),
+    W8A8: ("weight", "weight_scale", "weight_offset"),
+}
+# With one rank at most, the factors are dense and have the sizes of `factorize` in every linear.
+_MX_KEYS = {"group_size": MX_BLOCK, "max_supported_tp": 1}
+_KEYS = {"version", "model_quant_type", *_MX_KEYS}
 
 # The loader joins each group into one linear, which has one scheme and one transform.
 _FUSED = (
@@ -37,20 +39,23 @@ _FUSED = (
     ("q", "k", "v"),
 )
 _GROUP_OF = {part: group for group in _FUSED for part in group}
-_EMBEDDING = re.compile(r"(^|\.)(embed_tokens|embed_in|wte|\w*embeddings?)\.weight$")
+EMBEDDING = re.compile(r"(^|\.)(embed_tokens|embed_in|wte|\w*embeddings?)\.weight$")
 
 
-def describe(tensors: Collection[str], layers: Collection[str]) -> dict[str, str]:
+def describe(tensors: Collection[str], layers: Mapping[str, Scheme]) -> dict[str, Any]:
     """The loader's description of the named tensors, of which some are parts of `layers`."""
-    quantized = {f"{layer}.{part}" for layer in layers for part in _QUANTIZED_PARTS}
-    return HEADER | {name: SCHEME if name in quantized else FLOAT for name in sorted(tensors)}
+    served = {f"{name}.{part}": s.served_as for name, s in layers.items() for part in PARTS[s]}
+    main = next((scheme for scheme in PARTS if scheme in layers.values()), W4A4)
+    header: dict[str, Any] = {"version": "1.0.0", "model_quant_type": main.served_as}
+    header |= _MX_KEYS if MXFP4 in layers.values() else {}
+    return header | {name: served.get(name, FLOAT) for name in sorted(tensors)}
 
 
 def tied_heads(tensors: Collection[str]) -> dict[str, str]:
     """The loader looks up the head's scheme even if it shares the embedding's tensor."""
     if any(name.endswith(HEAD) for name in tensors):
         return {}
-    embeddings = sorted(filter(_EMBEDDING.search, tensors))
+    embeddings = sorted(filter(EMBEDDING.search, tensors))
     # A model of several modalities keeps its head beside its text model: `thinker.model.`.
     nested = (re.match(r"(.+\.)model\.", name) for name in embeddings)
     return {(match[1] if match else "") + HEAD: FLOAT for match in nested}
@@ -58,20 +63,20 @@ def tied_heads(tensors: Collection[str]) -> dict[str, str]:
 
 def check_loads(layers: Mapping[str, QuantLinear], arrays: Collection[str]) -> None:
     """Refuse what the loader would reject, or would load as other layers than these."""
-    if taken := HEADER.keys() & arrays:
+    if taken := _KEYS.intersection(arrays):
         raise ValueError(f"the name {min(taken)} is taken by a key of the description")
-    is_whole_model = any(map(_EMBEDDING.search, arrays))
+    is_whole_model = any(map(EMBEDDING.search, arrays))
     linears = {*layers, *(name.removesuffix(".weight") for name in arrays)}
     for name, layer in layers.items():
-        _refuse(name, _name_obstacle(name) or _layer_obstacle(layer))
+        _refuse(name, _name_obstacle(name, layer) or _layer_obstacle(layer))
     for name in layers:
         _refuse(name, _mismatch(name, layers, arrays))
     for name in layers:
         _refuse(name, _absent_part(name, linears, is_whole_model))
 
 
-def check_width(name: str, width: int) -> None:
-    _refuse(name, _width_obstacle(width))
+def check_width(name: str, width: int, scheme: Scheme) -> None:
+    _refuse(name, width_obstacle(width, scheme))
 
 
 def _refuse(name: str, reason: str | None) -> None:
@@ -79,19 +84,19 @@ def _refuse(name: str, reason: str | None) -> None:
         raise ValueError(f"{name} would not deploy: {reason}")
 
 
-def _name_obstacle(name: str) -> str | None:
-    if "experts" in name.split("."):
+def _name_obstacle(name: str, layer: QuantLinear) -> str | None:
+    if "experts" in name.split(".") and layer.scheme != W8A8.name:
         return "the loader has no FlatQuant scheme for routed experts; keep them in float"
     if name.endswith(".weight"):
         return "a layer goes by the name of its linear, without .weight"
-    if _EMBEDDING.search(f"{name}.weight"):
+    if EMBEDDING.search(f"{name}.weight"):
         return "an embedding is looked up, not multiplied; keep it in float"
     return None
 
 
 def _layer_obstacle(layer: QuantLinear) -> str | None:
     transform = layer.transform
-    if transform.p1.ndim != 2:
+    if transform.stack:
         return "it is a stack of layers, and the loader takes one linear under each name"
     if transform.channel_scale is not None:
         return "its channel scale is not folded; use fold, or calibrate with channel_scale=False"
@@ -99,20 +104,24 @@ def _layer_obstacle(layer: QuantLinear) -> str | None:
         return f"its width, {transform.width}, needs padding, which the loader does not add"
     if not len(layer.weight.scale):
         return "it has no outputs"
-    sizes, expected = (len(transform.p1), len(transform.p2)), factorize(transform.width)
-    if reason := _width_obstacle(transform.width):
+    reason = width_obstacle(transform.width, SCHEMES[transform.scheme])
+    if reason or transform.p1 is None:
         return reason
+    sizes, expected = (len(transform.p1), len(transform.p2)), factorize(transform.width)
     if sizes != expected:
         return f"its factor sizes are {sizes}, and the loader expects {expected}"
     return None
 
 
-def _width_obstacle(width: int) -> str | None:
-    sizes = factorize(width)
+def width_obstacle(width: int, scheme: Scheme) -> str | None:
+    """Why the loader cannot serve a linear with this many inputs, or None if it can."""
+    if not scheme.has_factors:
+        return None
+    sizes, multiple = factorize(width), 2 * MX_BLOCK if scheme == MXFP4 else 8
     split = f"the loader splits its width, {width}, into factors of sizes {sizes}"
-    if width % 8:
-        return f"its width must be a multiple of 8, got {width}"
-    if sizes[1] % 8:
+    if width % multiple:
+        return f"its width must be a multiple of {multiple}, got {width}"
+    if scheme == W4A4 and sizes[1] % 8:
         return f"{split}, and N, the size of p2, must be a multiple of 8, got {sizes[1]}"
     if max(sizes) > LARGEST_FACTOR:
         return f"{split}, and the operator takes at most {LARGEST_FACTOR}"
@@ -131,7 +140,11 @@ def _mismatch(name: str, layers: Mapping[str, QuantLinear], arrays: Collection[s
         if part in arrays or f"{part}.weight" in arrays:
             return f"vLLM fuses it with {part}, which is in float; quantize all parts or none"
     first = next(part for part in group if part in layers)
-    if not _same(layers[name].transform, layers[first].transform):
+    if layers[name].scheme != layers[first].scheme:
+        return f"vLLM fuses it with {first}, whose scheme differs; calibrate them in one call"
+    if layers[name].scheme != W8A8.name and not _same(
+        layers[name].transform, layers[first].transform
+    ):
         return f"vLLM fuses it with {first}, whose transform differs; calibrate them in one call"
     return None
 
