@@ -15,10 +15,13 @@ import time
 import jax
 import numpy as np
 
+from benchmarks import texts
 from benchmarks.timing import once, print_row
-from examples.llama import text
-from examples.llama.model import MODEL, embed, fetch, linear_inputs, read_model, run_block
 from jaxcube import learn
+from jaxcube.models._config import BRANCHES
+from jaxcube.models._folder import open_model
+from jaxcube.models._forward import mixed, normed, run_block
+from jaxcube.models._text import Tokenizer
 
 LINEARS = [
     (3, "self_attn.q_proj"),
@@ -31,17 +34,28 @@ LINEARS = [
 OFFSETS = [200_000, 1_200_000, 2_200_000, 3_200_000, 900_000, 2_700_000]  # four, then two held out
 
 
+def input_of(name, block, h):
+    for branch in BRANCHES:
+        x = normed(block, branch, h)
+        if name in branch.first:
+            return x[0]
+        x = mixed(block, branch, x)
+        if name == branch.last:
+            return x[0]
+        h += block[branch.last](x)
+
+
 def linears():
-    folder, words = fetch(MODEL), text.bible()
-    model, encode = read_model(folder), text.encoder(folder)
-    stream = [embed(model, encode(words[start : start + 8000])[:512]) for start in OFFSETS]
-    for i, block in enumerate(model.blocks):
+    model, words = open_model(texts.SMALL), texts.bible()
+    encode = Tokenizer(model).encode
+    stream = model.embed(np.array([encode(words[i : i + 8000])[:512] for i in OFFSETS]))
+    for i in range(model.config.depth):
+        block = model.block(i)
         for name in (name for index, name in LINEARS if index == i):
-            inputs = [linear_inputs(model.config, block, h) for h in stream]
-            x = np.concatenate([x for each in inputs for names, x in each.items() if name in names])
+            x = np.concatenate([input_of(name, block, h) for h in stream])
             x, w = (np.float32(np.float16(a)) for a in (x, block[name].weight))
             yield f"{i} {name}", x[:2048], x[2048:], w
-        stream = [run_block(model.config, block, h) for h in stream]
+        stream = [run_block(block, h) for h in stream]
 
 
 def trained_in_torch(x, w, steps=200):

@@ -12,7 +12,7 @@ if TYPE_CHECKING or "jax" in sys.modules:
     from jaxcube import tiling as tiling
     from jaxcube.ops import *  # noqa: F403
 
-_PACKAGES = ("devices", "golden", "learn", "tiling")
+_PACKAGES = ("devices", "golden", "learn", "models", "tiling")
 
 
 def __getattr__(name: str) -> Any:

@@ -12,7 +12,7 @@ lazy from importlib.metadata import version
 import typer
 from typer.core import TyperGroup
 
-from jaxcube.cli import _golden, _test
+from jaxcube.cli import _golden, _models, _test
 from jaxcube.cli._compare import compare
 from jaxcube.cli._devices import devices
 from jaxcube.cli._tile import tile
@@ -70,6 +70,9 @@ app.add_typer(_test.app, name="test")
 app.command()(compare)
 app.command(context_settings={"ignore_unknown_options": True})(tile)  # so that -5 is a size
 app.command()(devices)
+app.command()(_models.quantize)
+app.command("eval")(_models.evaluate)
+app.command()(_models.generate)
 
 
 def main() -> None:

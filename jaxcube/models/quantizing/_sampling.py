@@ -1,0 +1,94 @@
+"""Calibration text that the model writes itself, which covers more than any one document does."""
+
+import math
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxcube.core.integers import ceil_div
+from jaxcube.models._decode import Decoder, draw, room_for
+from jaxcube.models._progress import Progress
+from jaxcube.models._text import Tokenizer
+
+# Many short pieces cover more subjects than a few long ones, and share each reading of a weight.
+_PIECE, _BATCH = 128, 256
+_TEMPERATURES = 0.7, 1.0
+
+_OPENINGS = (
+    *("Once upon a time", "Chapter 1\n\n", '"I never', "She looked at", "In the year", "And he"),
+    *("The history of", "Abstract\n\nWe", "WASHINGTON (", "The court held", "Section 2. ", "Dear"),
+    *("Theorem 1.", "Question:", "Ingredients:\n", "The patient", "I bought this", "O my", "Thus"),
+    *("Shares of", "The team won", "How to", "The following", "For example,", "Note that", "If a"),
+    *("def ", "import ", "class ", "#include <", "function ", "SELECT ", "public ", "#!/bin/"),
+    *('{"', "<div", "# ", "| ", "1. ", "$$", "Usage:", "Returns the", "ERROR:", "Let x ="),
+    *("La ", "Der ", "El ", "今天", "我们", "Это ", "これは"),
+)
+_REQUESTS = (
+    *("Tell me a story.", "Write a poem.", "Explain a scientific idea.", "Write a short program."),
+    *("Pose and solve a math problem.", "Give me some advice.", "Describe a historical event."),
+    *("Write an email.", "Compare two cities in a table.", "Hello!", "请介绍一下你自己。"),
+)
+
+
+def sample_windows(
+    tokenizer: Tokenizer, count: int, length: int, scratch: Path, progress: Progress
+) -> np.ndarray:
+    """`[count, length]` tokens. Each window is a few independent pieces, one after the other."""
+    rng, per_window = np.random.default_rng(0), ceil_div(length, _PIECE)
+    size, total = ceil_div(length, per_window), count * per_window
+    batches = ceil_div(total, _BATCH)
+    pieces = _openings(tokenizer, batches * ceil_div(total, batches), size, rng)
+    for done, batch in enumerate(np.split(pieces, batches)):
+        for position in _complete(tokenizer, batch, scratch, rng):
+            progress("Writing calibration text", done * (size - 1) + position, batches * (size - 1))
+    return rng.permutation(pieces)[:total].reshape(count, -1)[:, :length]
+
+
+def _openings(tokenizer: Tokenizer, count: int, size: int, rng: np.random.Generator) -> np.ndarray:
+    """Pieces with their first tokens, and -1 for the rest."""
+    pieces, start = np.full((count, size), -1, np.int32), tokenizer.encode("", special=True)[:1]
+    known = min(len(tokenizer.own), tokenizer.model.config.vocabulary)
+    fixed = [_prompt(tokenizer, text, False) for text in _OPENINGS] * 3
+    fixed += [_prompt(tokenizer, text, True) for text in _REQUESTS] * 2
+    for piece, choice in zip(pieces, rng.permutation(max(count, _BATCH)) % _BATCH, strict=False):
+        ids = fixed[choice] if choice < len(fixed) else []
+        if not 0 < len(ids) <= size // 2:
+            ids = [*start, int(rng.integers(known))]
+        piece[: len(ids)] = ids[:size]
+    return pieces
+
+
+def _prompt(tokenizer: Tokenizer, text: str, chat: bool) -> list[int]:
+    try:
+        return tokenizer.prompt(text, chat)
+    except Exception:  # a small vocabulary may not spell it, and any other opening will do
+        return []
+
+
+def _complete(
+    tokenizer: Tokenizer, pieces: np.ndarray, scratch: Path, rng: np.random.Generator
+) -> Iterator[int]:
+    """Fill the pieces in, and yield each position when it is done."""
+    model, (batch, size) = tokenizer.model, pieces.shape
+    shape = 2, room_for(size), batch, model.config.kv_heads, model.config.head_dim
+    temperatures = rng.uniform(*_TEMPERATURES, batch).astype(np.float32)
+    # Weights and caches are both read anew for each token, so that memory holds one block of each.
+    with tempfile.TemporaryFile(dir=scratch) as file:
+        for _ in range(model.config.depth):  # a full disk fails here, and not in a mapped page
+            file.write(bytes(2 * math.prod(shape)))
+        file.flush()
+
+        def cache(index: int) -> np.ndarray:
+            return np.asarray(
+                np.memmap(file, jnp.bfloat16, "r+", index * 2 * math.prod(shape), shape)
+            )
+
+        decoder = Decoder(model, lambda index: model.block(index).rough(), cache, rough=True)
+        for position in range(1, size):
+            logits = decoder.feed(pieces[:, position - 1 : position])
+            drawn = np.asarray(draw(logits, temperatures, rng.random(batch, np.float32)))
+            pieces[:, position] = np.where(pieces[:, position] < 0, drawn, pieces[:, position])
+            yield position
