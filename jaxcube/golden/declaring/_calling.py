@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import signal
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -28,7 +29,7 @@ def users_code(what: str) -> Iterator[None]:
         theirs = [f for f in frames if not f.filename.startswith((ours, "<", contextlib.__file__))]
         own = [frame for frame in theirs if frame.filename == theirs[0].filename]
         place = f" at {own[-1].filename}:{own[-1].lineno}" if own else ""
-        if isinstance(error, SystemExit) and not own:  # a signal to stop
+        if isinstance(error, SystemExit) and error.code == 128 + signal.SIGTERM:  # `kill`
             raise
         raise ValueError(f"{what} raised {type(error).__name__}{place}: {error}") from error
 

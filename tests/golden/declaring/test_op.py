@@ -10,7 +10,9 @@ from typer.testing import CliRunner
 from jaxcube import golden
 from jaxcube.cli import app
 from jaxcube.golden import In, Out
+from tests.cli.test_golden import start_pair
 from tests.golden.files import contents, load, run_perfect_kernel
+from tests.golden.processes import finish
 
 SOURCE = """
 import numpy as np
@@ -59,6 +61,14 @@ def test_a_streamed_case_is_the_function_of_its_inputs(tmp_path, rms_quant):
     assert contents(tmp_path / "a") == contents(tmp_path / "b")
     run_perfect_kernel(tmp_path / "a", manifest)
     assert golden.compare(tmp_path / "a")
+
+
+def test_two_processes_write_the_same(tmp_path, rms_quant):
+    (tmp_path / "ops.py").write_text(SOURCE)
+    pair = start_pair(f"{tmp_path}/ops.py:rms_quant --set T=3001 --set H=700", tmp_path / "two")
+    alone = rms_quant.write(tmp_path / "one", T=3001, H=700)
+    assert [finish(process)[2] for process in pair] == [0, 0]
+    assert golden.Manifest.read(tmp_path / "two").files == alone.files
 
 
 def test_edge_data_spoils_some_rows_and_no_weight(tmp_path, rms_quant):
