@@ -190,11 +190,9 @@ class _Declaration:
             e.tensor(n, settings) for n, e in operands.items() if e.shape is not ... and e.dtype
         ]
         known = {n: v for n, v in settings.items() if n not in self.options}
-        known |= {
-            n: v
-            for n, v in (settings | {"seed": supply.seed}).items()
-            if n in self.signature.keywords
-        }
+        for name, value in (settings | {"seed": supply.seed}).items():
+            if name in self.signature.keywords and name in (*options, *self.sizes, "seed"):
+                known[name] = value
 
         def call(*arrays: np.ndarray) -> Any:
             return self.signature.call(dict(zip(operands, arrays, strict=True)), known)
@@ -322,7 +320,9 @@ def _plain(value: Any) -> Any:
     if isinstance(value, type | np.dtype):
         return np.dtype(value).name
     finite = isinstance(value, float) and math.isfinite(value)
-    return value if finite or isinstance(value, int | str | None) else repr(value)
+    if finite or isinstance(value, int | str | None):
+        return value
+    return re.sub(r" at 0x\w+", "", repr(value))  # an address differs from run to run
 
 
 def _text(value: Any) -> str:

@@ -71,6 +71,12 @@ def test_two_processes_write_the_same(tmp_path, rms_quant):
     assert golden.Manifest.read(tmp_path / "two").files == alone.files
 
 
+def test_a_function_keeps_its_own_defaults(tmp_path):
+    manifest = simple(np.add, z=In("H", "float32")).write(tmp_path, T=4, H=6)
+    x, z, y = (load(tmp_path, manifest, part) for part in ("x.", "z.", "_y"))
+    assert np.array_equal(y, x + z)
+
+
 def test_edge_data_spoils_some_rows_and_no_weight(tmp_path, rms_quant):
     manifest = rms_quant.write(tmp_path / "a", T=16, H=24, data="edge")
     x, gamma = (load(tmp_path / "a", manifest, part) for part in ("x.", "gamma"))
