@@ -14,6 +14,8 @@ lazy from jaxcube.golden.builtin._clamp import clamp
 lazy from jaxcube.golden.builtin._flat_quant import flat_quant
 lazy from jaxcube.golden.builtin._matmul import matmul
 lazy from jaxcube.golden.builtin._philox import philox
+lazy from jaxcube.golden.builtin._quant_matmul import quant_matmul
+lazy from jaxcube.golden.builtin._quantize import quantize
 lazy from jaxcube.golden.builtin._w4a8 import w4a8
 lazy from jaxcube.golden.declaring._function import op
 lazy from jaxcube.golden.declaring._op import Op, Option
@@ -42,6 +44,8 @@ __all__ = [
     "op",
     "philox",
     "plot",
+    "quant_matmul",
+    "quantize",
     "run_cases",
     "w4a8",
     "write_cases",
