@@ -83,7 +83,7 @@ def quantize(
     values = None
     if not supply.folder:
         formula = chip.accept_quantize(x, how)
-        # Only the long rows of the 910B family take this way, and what it makes of a NaN is unknown.
+        # This is the 910B family's formula for long rows, where the fate of a NaN is unknown.
         with_nan = formula.scale != "inverse"
         values = Made(QuantizeData(supply, how, shape, dtype, clip_ratio, bounds, with_nan).source)
     rows = {f"axis{n}" if lead[1:] else "rows": size for n, size in enumerate(lead)}

@@ -12,7 +12,7 @@ import ml_dtypes
 import numpy as np
 
 from jaxcube.core.integers import ceil_div
-from jaxcube.core.quantizer import Quantizer
+from jaxcube.core.quantizer import Element, Quantizer
 from jaxcube.golden.builtin._quantizers import levels
 from jaxcube.golden.files._storage import Layout, bits, limits, spans, wide
 from jaxcube.golden.writing._inputs import Supply
@@ -67,9 +67,8 @@ class QuantizeData:
         for band in spans(len(units), max(_BAND // size, 1)):
             here = slice(band.start, band.stop)
             values[here] = make(words[here], own[here].T[..., None], np.array(units[here]))
-        return values.reshape(last - first, -1)[:, :k].reshape(-1)[start - first * k :][
-            : stop - start
-        ]
+        rows = values.reshape(last - first, -1)[:, :k]  # a last MX block may be short
+        return rows.reshape(-1)[start - first * k : stop - first * k]
 
     def _words(self, number: int, units: range, each: int) -> np.ndarray:
         layout = Layout(np.dtype(np.uint32), (units.stop, each))
@@ -95,21 +94,19 @@ class QuantizeData:
 
     def _clear_of_ties(self, x: np.ndarray) -> np.ndarray:
         """A value that is almost a tie becomes its unit's peak, which leaves the scale as it is."""
-        element, grid = self.quantizer.element, levels(self.quantizer)
+        element = self.quantizer.element
         if self.quantizer.symmetric:
             peak = np.abs(x).max(axis=1, keepdims=True)
-            scale, offset = peak * self.clip_ratio / element.top, np.zeros(1)
-            ties = (grid[1:] + grid[:-1]) / 2
-        else:
-            peak, least = x.max(axis=1, keepdims=True), x.min(axis=1, keepdims=True)
-            scale = (peak - least) * self.clip_ratio / (element.top - element.lowest)
-            offset = element.top - peak * self.clip_ratio / scale
-            # Small floats have two zeros, so the sign of a sum that cancels matters too.
-            ties = np.union1d((grid[1:] + grid[:-1]) / 2, [] if element.mantissa is None else [0])
-        z = x / scale + offset
-        room = np.abs(z) if self.quantizer.symmetric else 2 * (element.top + np.abs(offset))
-        near = ties.searchsorted(z - _MARGIN * room) != ties.searchsorted(z + _MARGIN * room)
-        return np.where(near if self.quantizer.symmetric else near & (x != least), peak, x)
+            z = x / (peak * self.clip_ratio / element.top)
+            return np.where(_near_a_tie(z, _MARGIN * np.abs(z), element), peak, x)
+        peak, least = x.max(axis=1, keepdims=True), x.min(axis=1, keepdims=True)
+        scale = (peak - least) * self.clip_ratio / (element.top - element.lowest)
+        offset = element.top - peak * self.clip_ratio / scale
+        z, room = x / scale + offset, 2 * _MARGIN * (element.top + np.abs(offset))
+        near = _near_a_tie(z, room, element)
+        if element.mantissa is not None:  # with two zeros, the sign of a sum that cancels shows
+            near |= np.abs(z) < room
+        return np.where(near & (x != least), peak, x)
 
     def _exact(self, words: np.ndarray, own: np.ndarray, number: np.ndarray) -> np.ndarray:
         """Of the values, half are ties, a quarter are next to one, and the rest lie anywhere."""
@@ -172,6 +169,14 @@ class QuantizeData:
         singles = {_INFINITE: np.inf, _MINUS_INFINITE: -np.inf}
         for each, value in (singles | ({_NAN: np.nan} if self.with_nan else {})).items():
             x[kind == each, place[kind == each]] = value
+
+
+def _near_a_tie(z: np.ndarray, room: np.ndarray, element: Element) -> np.ndarray:
+    step: np.ndarray | float = 1.0
+    if element.mantissa is not None:
+        exponent = np.maximum(np.frexp(z)[1] - 1, element.least_exponent)
+        step = np.ldexp(1.0, exponent - element.mantissa)
+    return np.abs(z - (np.floor(z / step) + 0.5) * step) < room
 
 
 def _fraction(words: np.ndarray) -> np.ndarray:

@@ -109,7 +109,9 @@ def test_long_exact_sums_stay_exact(tmp_path):
 def test_small_chunks_the_command_and_the_users_files_give_one_golden(tmp_path, name):
     a, b, c = (tmp_path / each for each in "abc")
     manifest = golden.quant_matmul(a, chunk_size=256, **SIZES | CASES[name])
-    assert CliRunner().invoke(app, [*shlex.split(manifest.command)[1:], "-o", str(b)]).exit_code == 0
+    assert (
+        CliRunner().invoke(app, [*shlex.split(manifest.command)[1:], "-o", str(b)]).exit_code == 0
+    )
     assert contents(a) == contents(b)
     golden.quant_matmul(c, inputs=a, **SIZES | CASES[name])
     assert contents(c / "output") == contents(a / "output")
