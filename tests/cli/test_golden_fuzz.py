@@ -59,7 +59,7 @@ def run(*arguments):
 @given(data=st.data())
 def test_any_options_of_golden(op, data, tmp_path, monkeypatch):
     monkeypatch.chdir(tempfile.mkdtemp(dir=tmp_path))
-    options = data.draw(options_of(COMMANDS["golden"].commands[op]))
+    options = data.draw(options_of(COMMANDS["golden"].get_command(None, op)))
     result = run("golden", op, *JOBS[op].split(), *options)
     made = [path.name for path in Path().rglob("*")]
     assert (result.exit_code, made) == (2, []) or (
