@@ -15,7 +15,7 @@ from jaxcube.core.files import recover
 from jaxcube.core.host import to_numpy
 from jaxcube.golden._arguments import Block, Shape, parse_block, parse_shape, whole
 from jaxcube.golden.comparing._fractals import as_matrix
-from jaxcube.golden.comparing._judge import judge, wrong_size
+from jaxcube.golden.comparing._judge import judge
 from jaxcube.golden.comparing._report import Report, Result
 from jaxcube.golden.comparing._sides import (
     Listing,
@@ -26,8 +26,8 @@ from jaxcube.golden.comparing._sides import (
     open_operand,
     open_pair,
     same_file,
+    wrong_size,
 )
-from jaxcube.golden.comparing.diagnosis._misread import misread_input
 from jaxcube.golden.comparing.rules._base import Rule, Subject, Tolerance
 from jaxcube.golden.comparing.rules._cann import LEVELS, CannDual, CannMereMare, CannMixed
 from jaxcube.golden.comparing.rules._codes import Codes, WithinOne, is_fp8
@@ -216,11 +216,9 @@ def _judge_listed(
         request = copy.replace(request, rule=None)
     rule = request.bind(default, subject, Sums.of(folder, manifest, golden))
     blocks = request.tile or output.tile, request.core or output.core
-    result = judge(name, rule, *blocks, request.show)
+    result = judge(name, rule, *blocks, request.show, found)
     if result.status == "passed" and result.differing and output.rule != Rule.name:
         return copy.replace(result, reasons=(_TRY_EXACT,))
-    if result.mismatches and result.status == "failed" and not result.faults:
-        return copy.replace(result, faults=misread_input(folder, manifest, actual))
     return result
 
 

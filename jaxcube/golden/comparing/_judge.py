@@ -5,15 +5,17 @@ import numpy as np
 from jaxcube.golden._arguments import Block
 from jaxcube.golden.comparing._differences import Errors
 from jaxcube.golden.comparing._report import Mismatch, Result
+from jaxcube.golden.comparing._sides import Listing, wrong_size
 from jaxcube.golden.comparing.diagnosis._diagnose import diagnose, diagnose_size
 from jaxcube.golden.comparing.diagnosis._evidence import Evidence
 from jaxcube.golden.comparing.rules._base import Rule, Subject
-from jaxcube.golden.files._manifest import size_flaw
-from jaxcube.golden.files._storage import WINDOW, Elements, RawFile, is_float, spans, wide
+from jaxcube.golden.files._storage import WINDOW, is_float, spans, wide
 
 
 @np.errstate(all="ignore")  # NaNs and infinities are data here
-def judge(name: str, rule: Rule, tile: Block, core: Block, show: int) -> Result:
+def judge(
+    name: str, rule: Rule, tile: Block, core: Block, show: int, case: Listing | None = None
+) -> Result:
     actual, golden = rule.subject.actual, rule.subject.golden
     for source in (golden, rule.subject.benchmark):
         if flaw := wrong_size(source):
@@ -35,7 +37,7 @@ def judge(name: str, rule: Rule, tile: Block, core: Block, show: int) -> Result:
         name,
         "failed" if reasons else "passed",
         tuple(reasons),
-        tuple(diagnose(rule, evidence)) if reasons else (),
+        tuple(diagnose(rule, evidence, case)) if reasons else (),
         rule=str(rule),
         elements=errors.count,
         differing=errors.differing,
@@ -49,12 +51,6 @@ def judge(name: str, rule: Rule, tile: Block, core: Block, show: int) -> Result:
         worst=next(iter(_mismatches(rule.subject, errors.worst)), None),
         map=evidence.map,
     )
-
-
-def wrong_size(source: Elements | None) -> str | None:
-    if isinstance(source, RawFile):
-        return size_flaw(source.path, source.layout, source.offset)
-    return None
 
 
 def _mismatches(subject: Subject, index: np.ndarray) -> tuple[Mismatch, ...]:

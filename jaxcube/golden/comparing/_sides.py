@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxcube.core.dtypes import bit_width, parse_dtype
 from jaxcube.core.integers import ceil_div
+from jaxcube.golden.comparing._fractals import as_matrix
 from jaxcube.golden.files._manifest import FORMAT, MANIFEST, File, Manifest, Output, size_flaw
 from jaxcube.golden.files._npy import open_npy
 from jaxcube.golden.files._storage import Elements, InMemory, Layout, RawFile, is_float, nibbles
@@ -68,7 +69,7 @@ def open_operand(
         dtype = own if issubclass(likely.type, np.floating) else likely
     if dtype is not None and dtype != own:
         if _are_bits(own, dtype):
-            held = recast(held, Layout(dtype, held.layout.shape))
+            held = _recast(held, Layout(dtype, held.layout.shape))
         elif _packs(dtype) and own.kind in "iu":
             held = _unpacked(held, dtype, shape)
         else:
@@ -77,14 +78,14 @@ def open_operand(
         return held
     if math.prod(shape) != held.layout.size:
         raise ValueError(f"{name} is {held.layout}, which does not fit the shape {list(shape)}")
-    return recast(held, Layout(held.layout.dtype, shape))
+    return _recast(held, Layout(held.layout.dtype, shape))
 
 
 def _are_bits(stored: np.dtype, meant: np.dtype) -> bool:
     return stored.kind in "iu" and is_float(meant) and bit_width(stored) == bit_width(meant)
 
 
-def recast(held: Any, layout: Layout) -> Elements:
+def _recast(held: Any, layout: Layout) -> Elements:
     """The same bytes under another dtype or shape."""
     if isinstance(held, RawFile):
         return dataclasses.replace(held, layout=layout)
@@ -99,6 +100,12 @@ def _unpacked(held: Elements, dtype: np.dtype, shape: Sizes) -> InMemory:
     if shape and len(shape) == words.ndim and codes.shape[-1] - shape[-1] < 2 * words.itemsize:
         codes = codes[..., : shape[-1]]
     return InMemory(codes)
+
+
+def wrong_size(source: Elements | None) -> str | None:
+    if isinstance(source, RawFile):
+        return size_flaw(source.path, source.layout, source.offset)
+    return None
 
 
 def is_path(source: Any) -> bool:
@@ -133,6 +140,15 @@ class Listing(NamedTuple):
 
     def raw(self, path: str) -> RawFile:
         return RawFile(self.folder / path, self.file.numeric)
+
+    def inputs(self) -> dict[str, Elements]:
+        """By path, and as matrices if they are stored in fractals. Empty if one is damaged."""
+        files = [file for file in self.manifest.files if file.role == "input"]
+        if any(size_flaw(self.folder / file.path, file.numeric) for file in files):
+            return {}
+        return {
+            f.path: as_matrix(RawFile(self.folder / f.path, f.numeric), f.format) for f in files
+        }
 
     @classmethod
     def of(cls, folder: Path, manifest: Manifest, output: Output) -> Self:

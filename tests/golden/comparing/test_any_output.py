@@ -80,3 +80,11 @@ def test_a_cube_format_is_reported_by_row_and_column(tmp_path, format, order):
         77,
         golden[2, 390, 201],
     )
+
+
+def test_float64_is_held_to_its_own_precision():
+    terms = RNG.normal(size=(40, 50, 300))
+    exact = terms.sum(axis=-1)
+    assert compare(np.cumsum(terms, axis=-1)[..., -1], exact)
+    single = terms.astype("f4").sum(axis=-1).astype("f8")
+    assert not compare(single, exact) and compare(exact, single)

@@ -117,3 +117,39 @@ def test_a_tail_starts_at_a_row_whatever_is_zero_by_chance():
     actual = golden.copy()
     actual[90:] = 0
     assert "from [90, 0] on" in faults(actual, golden)["tail"]
+
+
+ROW, COLUMN = np.indices(GOLDEN.shape)
+NOISE = np.random.default_rng(1).uniform(0.5, 2, GOLDEN.shape).astype(np.float32)
+CAUSES = {
+    "belong 5 elements earlier": np.roll(GOLDEN, 5),
+    "belong 16 rows earlier, in part": np.where(ROW // 16 == 3, np.roll(GOLDEN, 16, 0), GOLDEN),
+    "repeats its first 32 rows": GOLDEN[ROW % 32, COLUMN],
+    "each row repeats its first 64": GOLDEN[ROW, COLUMN % 64],
+    "read 150 elements apart": GOLDEN.take(ROW * 150 + COLUMN),
+    "right values in wrong places": GOLDEN[np.argsort(NOISE[:, 0])],
+    "2 times the golden, in part": np.where(COLUMN < 32, 2 * GOLDEN, GOLDEN),
+    "row is off by its own constant factor": GOLDEN * NOISE[:, :1],
+    "column is off by its own constant offset": GOLDEN + NOISE[0],
+    "not cleared": GOLDEN.reshape(3, 32, -1).cumsum(axis=0).reshape(GOLDEN.shape),
+    "absolute value": np.abs(GOLDEN),
+    "nothing above 1": np.minimum(GOLDEN, 1),
+    "passed through float16": GOLDEN.astype(np.float16).astype(np.float32),
+    "rows 3 of every 8": GOLDEN * np.where(ROW % 8 == 3, NOISE, 1),
+    "columns 128:160 (the tail after": GOLDEN * np.where(COLUMN >= 128, NOISE, 1),
+}
+
+
+@pytest.mark.parametrize("words", CAUSES)
+def test_causes_and_regions_of_any_op(words):
+    assert words in next(iter(faults(CAUSES[words]).values()))
+
+
+def test_saturation_in_place_of_infinity():
+    golden = GOLDEN.astype(np.float16)
+    golden[GOLDEN > 3] = np.inf
+    assert "saturation" in faults(np.minimum(golden, np.float16(65504)), golden)["clamp"]
+
+
+def test_a_wrong_scale_of_codes_is_not_called_a_rounding():
+    assert "rounding" not in faults(*(np.rint(GOLDEN * s).astype("i1") for s in (19.85, 20)))

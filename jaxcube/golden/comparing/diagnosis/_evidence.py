@@ -11,6 +11,7 @@ from jaxcube.golden.comparing._differences import thinned
 from jaxcube.golden.files._storage import Layout, quick_divmod
 
 _MAP_CELLS = 1 << 18
+_LONGEST = 1 << 22
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,6 +64,13 @@ class Evidence:
         self.layout, self.show = layout, max(show, 1)
         self.count = self.in_guard = 0
         self.first = self.sample = np.empty(0, np.int64)
+        self.block_sizes = [min(size, layout.size) for size in (*(tile or ()), *(core or ()))]
+        # For each axis that is not too long, the positions at which there is a mismatch.
+        self.touched = {
+            axis: np.zeros(size, bool) for axis, size in enumerate(layout.shape) if size <= _LONGEST
+        }
+        if tile and core:
+            tile = _within_cores(tile, core, layout.matrix)
         cell: tuple[int, ...] = (1, 1)
         while math.prod(grid := _grid(layout.matrix, cell)) > _MAP_CELLS:
             cell = _doubled(cell, int(grid[1] > grid[0]))
@@ -83,10 +91,23 @@ class Evidence:
         if not inside.size:
             return
         self.sample = thinned(self.sample, inside)
+        for axis, touched in self.touched.items():
+            if not touched.all():
+                along = inside // math.prod(self.layout.shape[axis + 1 :])
+                touched[quick_divmod(along, touched.size)[1]] = True
         rows, columns = quick_divmod(inside, self.layout.matrix[1])
         for tally in (self.map, self.tiles, self.cores):
             if tally:
                 tally.add(rows, columns)
+
+
+def _within_cores(
+    tile: tuple[int, ...], core: tuple[int, ...], matrix: tuple[int, ...]
+) -> tuple[int, ...] | None:
+    """Tiles start afresh in each core's share, so they form a grid only if they divide it."""
+    tile = tuple(map(min, tile, core, strict=True))
+    axes = zip(tile, core, matrix, strict=True)
+    return tile if all(share % size == 0 or share >= all_ for size, share, all_ in axes) else None
 
 
 def _grid(matrix: tuple[int, ...], block: tuple[int, ...]) -> tuple[int, ...]:

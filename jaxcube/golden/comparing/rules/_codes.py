@@ -1,6 +1,7 @@
 """The rules for quantized codes: integers, FP4, eight-bit floats and E8M0 scales."""
 
 import math
+from collections.abc import Iterator
 
 import ml_dtypes
 import numpy as np
@@ -9,9 +10,10 @@ from jaxcube.golden.comparing._differences import Differences, Errors, differenc
 from jaxcube.golden.comparing.rules._base import E8M0, FP4, FloatRule, Rule, Subject, read_window
 from jaxcube.golden.comparing.rules._bias import Bias, lopsided, one_sided, signs
 from jaxcube.golden.comparing.rules._levels import CANCELLATION, Levels
-from jaxcube.golden.files._storage import WINDOW, bits, is_float, wide
+from jaxcube.golden.files._storage import WINDOW, bits, is_float, spans, wide
 
 _FP4_BLOCK = 32
+_FEW_PLACES = 3  # within a token, so that a repeated token counts once
 _VOTERS = 4096  # tokens whose signs are kept
 
 
@@ -62,6 +64,9 @@ class Codes(WithinOne):
         self.step = token if len(shape) > 1 and token <= WINDOW else min(math.prod(shape), 4096)
         self._astray = self._counted = 0
         self._votes = _Votes()
+        limits = None if is_float(self.dtype) else ml_dtypes.iinfo(self.dtype)
+        ends = (limits.min, limits.max) if limits else ()
+        self._unreached: dict[int, set[int]] = {end: set() for end in ends}
         self._levels = Levels(subject.golden) if is_fp8(self.dtype) else None
         self._bias = Bias(self.dtype, self._levels) if self._levels else None
 
@@ -104,6 +109,9 @@ class Codes(WithinOne):
 
     def _watch(self, found: Differences) -> None:
         self.sample = thinned(self.sample, found.index)
+        for end, places in self._unreached.items():
+            if len(places) < _FEW_PLACES:
+                places.update((found.index[found.golden == end] % self.step).tolist())
         if self._bias:
             self._bias.add(found)
         else:
@@ -115,7 +123,15 @@ class Codes(WithinOne):
         if self._counted > (budget := self._budget(errors.count)) and errors.count > self.step:
             what = "scales" if self.dtype == E8M0 else "codes"
             reasons.append(f"{self._counted} of {errors.count} {what} differ; {budget} may")
-        return reasons or (self._bias or self._votes).objections()
+        return reasons or (self._bias or self._votes).objections() or [*self._narrowed()]
+
+    def _narrowed(self) -> Iterator[str]:
+        """A clamp that is one too tight changes few codes, but the output never reaches its end."""
+        actual = self.subject.actual
+        for end, places in self._unreached.items():
+            windows = (actual.elements(w.start, w.stop) for w in spans(actual.layout.size, WINDOW))
+            if len(places) >= _FEW_PLACES and not any((each == end).any() for each in windows):
+                yield f"the golden has the code {end} in several places, and the output in none"
 
     def _scale_ratios(self, window: range) -> np.ndarray | None:
         """For each code 2 or 1/2 if its scale moved by one, and else 1; None if no scale did."""

@@ -4,9 +4,11 @@ import ml_dtypes
 import numpy as np
 
 from jaxcube.golden.comparing._differences import Differences, Errors, thinned
+from jaxcube.golden.comparing._sides import wrong_size
 from jaxcube.golden.comparing.rules._base import FloatRule, Subject, Tolerance
 from jaxcube.golden.comparing.rules._bias import Bias, Signs, Variety, one_sided
 from jaxcube.golden.comparing.rules._levels import CANCELLATION, Levels
+from jaxcube.golden.files._storage import WINDOW, spans
 
 
 class Matmul(FloatRule):
@@ -19,18 +21,28 @@ class Matmul(FloatRule):
         self.levels = Levels(subject.golden)
         self.bias = Bias(self.dtype, self.levels)
         info = ml_dtypes.finfo(self.dtype)
+        self.cancellation = CANCELLATION * 2.0**-29 if self._is_double() else CANCELLATION
         self.eps, self.smallest = float(info.eps), float(info.smallest_normal)
+
+    def _is_double(self) -> bool:
+        """A float64 golden whose values all fit float32 was computed in that, as JAX does."""
+        golden = self.subject.golden
+        if self.dtype != np.float64 or golden.layout.dtype != np.float64 or wrong_size(golden):
+            return False
+        windows = (golden.elements(w.start, w.stop) for w in spans(golden.layout.size, WINDOW))
+        with np.errstate(all="ignore"):
+            return any((np.abs(each - each.astype(np.float32)) > 0).any() for each in windows)
 
     def allowed(self, golden: np.ndarray) -> np.ndarray:
         """Without their places, the values given stand in for each other's neighbours."""
         sizes = np.abs(golden[np.isfinite(golden)])
         level = np.median(sizes) if sizes.size else 0.0
-        return self.rounding(golden) + CANCELLATION * level
+        return self.rounding(golden) + self.cancellation * level
 
     def rounding(self, golden: np.ndarray) -> np.ndarray:
         """The error that an element's own size excuses."""
         size = np.abs(golden)
-        return np.maximum(2 * self.eps * np.maximum(size, self.smallest), CANCELLATION * size)
+        return np.maximum(2 * self.eps * np.maximum(size, self.smallest), self.cancellation * size)
 
     def mismatches(self, found: Differences) -> np.ndarray:
         wrong = self.suspects(found)
@@ -44,7 +56,7 @@ class Matmul(FloatRule):
         excess = np.where(np.isinf(found.error), np.inf, found.error - self.rounding(found.golden))
         wrong = excess > 0
         if (doubtful := np.flatnonzero(wrong & np.isfinite(excess))).size:
-            room = CANCELLATION * self.levels(found.index[doubtful])
+            room = self.cancellation * self.levels(found.index[doubtful])
             wrong[doubtful] = excess[doubtful] > room
         return wrong
 

@@ -7,12 +7,13 @@ correction for every small block. Zeros are left out, since they are usually pad
 """
 
 import functools
+import itertools
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from jaxcube.core.integers import ceil_div
-from jaxcube.golden.files._storage import Elements, quick_divmod, wide
+from jaxcube.golden.files._storage import Elements, bits, quick_divmod, wide
 
 ROUNDOFF = 2.0**-24  # of float32, in which kernels sum
 CANCELLATION = 2.0**-15  # the error of a float32 sum that cancels, beside the values around it
@@ -39,11 +40,14 @@ class Levels:
         row, column = quick_divmod(index[: index.searchsorted(rows * columns)], columns)
         tiles = row * self.down // rows * self.across + column * self.across // columns
         order = np.argsort(tiles, kind="stable")
-        for here in np.split(order, np.flatnonzero(np.diff(tiles[order])) + 1)[: row.size]:
-            tile = int(tiles[here[0]])
+        edges = np.flatnonzero(np.diff(tiles[order], prepend=-1, append=-1)).tolist()
+        for start, stop in itertools.pairwise(edges):
+            here = slice(start, stop) if self.across == 1 else order[start:stop]
+            tile = int(tiles[order[start]])
             (by_row, by_column, by_block), (band, strip) = self._fit(tile), self._extents(tile)
             i, j = row[here] - band.start, column[here] - strip.start
-            levels[here] = by_row[i] * by_column[j] * by_block[i // _BLOCK, j // _BLOCK]
+            block = i // _BLOCK * by_block.shape[1] + j // _BLOCK
+            levels[here] = by_row.take(i) * by_column.take(j) * by_block.take(block)
         return levels
 
     def _extents(self, tile: int) -> list[range]:
@@ -59,14 +63,34 @@ class Levels:
         else:
             starts = (row * pitch + columns.start for row in rows)
             values = np.stack([self.golden.elements(at, at + len(columns)) for at in starts])
-        sizes = _finite(np.abs(wide(values))).reshape(len(rows), -1)
-        by_column, in_column = _upper_quartile(_finite(sizes.T / sizes.max(axis=1)))
-        by_row, in_row = _upper_quartile(_finite(sizes / by_column))
+        sizes = _sizes(values).reshape(len(rows), -1)
+        by_column, in_column = _upper_quartile(sizes.T * _inverse(sizes.max(axis=1)))
+        sizes *= _inverse(by_column)
+        by_row, in_row = _upper_quartile(sizes)
+        sizes *= _inverse(by_row)[:, None]
         return (
-            _made_safe(by_row, in_row, len(columns)),
-            _made_safe(by_column, in_column, len(rows)),
-            _corrections(_finite(sizes / by_column / by_row[:, None])),
+            _made_safe(wide(by_row), in_row, len(columns)),
+            _made_safe(wide(by_column), in_column, len(rows)),
+            _corrections(sizes),
         )
+
+
+def _sizes(values: np.ndarray) -> np.ndarray:
+    """Magnitudes, with 0 for a NaN or an infinity."""
+    if values.itemsize <= 2:  # which a table gives faster than a conversion does
+        return _size_table(values.dtype).take(bits(values))
+    return _finite(np.abs(wide(values)))
+
+
+@functools.cache
+def _size_table(dtype: np.dtype) -> np.ndarray:
+    sizes = _sizes(wide(np.arange(256**dtype.itemsize, dtype=f"u{dtype.itemsize}").view(dtype)))
+    # Quotients of these must not overflow.
+    return sizes.astype(np.float32) if sizes.max() < 2**20 else sizes
+
+
+def _inverse(sizes: np.ndarray) -> np.ndarray:
+    return _finite(1 / sizes)
 
 
 def _finite(sizes: np.ndarray) -> np.ndarray:
@@ -78,7 +102,7 @@ def _upper_quartile(lines: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """That of each line's nonzero values, and their number."""
     ordered = np.array(lines, order="C")
     ordered.sort(axis=1)
-    counts = np.count_nonzero(ordered, axis=1)
+    counts = np.where(ordered[:, -1] > 0, ordered.shape[1] - (ordered > 0).argmax(axis=1), 0)
     return ordered[np.arange(len(ordered)), -1 - np.maximum(counts - 1, 0) // 4], counts
 
 

@@ -7,7 +7,7 @@ own terms, so this holds for rows of any size and for sums that cancel.
 import dataclasses
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -24,6 +24,12 @@ from jaxcube.golden.files._storage import WINDOW, RawFile, bits, is_float, quick
 _TERMS = 1 << 21  # that the sample may cost
 _FIRST_BATCH, _BATCH = 16, 2048  # elements; a wrong kernel is found out in the first
 _TINY = 2.0**-126
+_OPTIONS = {
+    *("m", "n", "k", "dtype", "out_dtype", "transpose_a", "transpose_b", "hf32", "bias", "scale"),
+    *("full_scale", "offset", "range", "data", "seed", "inputs", "soc", "tiling"),
+    *("allow_non_finite", "allow_subnormal"),
+}
+_UNSET = (None, False, "ND")
 _LANES = 16
 _HF32_BITS = (11, 10)  # by chip
 _SCALE_MASKS = (0xFFFFFFFF, 0xFFFFE000)  # a chip may cut its scale to 19 bits
@@ -132,7 +138,11 @@ class Sums:
             return None
         files = {file.path: RawFile(folder / file.path, file.layout) for file in manifest.files}
         a, b, bias = (files.get(f"input/{name}_gm.bin") for name in ("x1", "x2", "bias"))
-        if not (manifest.op == "matmul" and a and b):
+        # Any other option or file may change what the inputs mean.
+        options = {key for key, value in manifest.options.items() if value not in _UNSET}
+        plain = options <= _OPTIONS and len(files) <= 4 + bool(bias)
+        plain = plain and all(file.format == "ND" for file in manifest.files)
+        if not (manifest.op == "matmul" and plain and a and b):
             return None
         scale, offset = map(manifest.options.get, ("scale", "offset"))
         transpose_a, transpose_b, hf32 = (
@@ -142,7 +152,8 @@ class Sums:
         b_k, n = b.layout.matrix[:: -1 if transpose_b else 1]
         # The parts of an edited manifest need not agree.
         usable = (
-            a.layout.dtype.name in ("float16", "bfloat16", "float32")
+            bool(bias) == bool(manifest.options.get("bias"))
+            and a.layout.dtype.name in ("float16", "bfloat16", "float32")
             and (b.layout.dtype, b_k, golden.layout.shape) == (a.layout.dtype, k, (m, n))
             and len(a.layout.shape) == len(b.layout.shape) == 2
             and not (golden.layout.guard or golden.layout.packed)
@@ -250,7 +261,12 @@ def _operand(
                 values[start:stop, band.start : band.stop] = picked.T
     else:
         file.read_runs(lines * file.layout.shape[1] + ks.start, values)
+    return keep_bits(wide(values), kept)[places]
+
+
+def keep_bits(values: np.ndarray, kept: int | None, how: Callable = np.rint) -> np.ndarray:
+    """With `kept` bits of mantissa after the leading one, or with all."""
     if kept is None:
-        return wide(values)[places]
-    fraction, exponent = np.frexp(wide(values))
-    return np.ldexp(np.rint(fraction * math.ldexp(2, kept)), exponent - kept - 1)[places]
+        return values
+    fraction, exponent = np.frexp(values)
+    return np.ldexp(how(fraction * math.ldexp(2, kept)), exponent - kept - 1)
