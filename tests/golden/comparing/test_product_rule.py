@@ -93,3 +93,14 @@ def test_a_golden_that_holds_a_flushed_subnormal_does_not_fail_a_kernel_that_kee
     assert judged(exact) and judged(np.fromfile(tmp_path / "output/golden.bin", F32))
     exact[0, 0] = -np.inf
     assert not judged(exact)
+
+
+def test_a_sum_gets_no_more_room_than_float32_needs_and_none_under_an_unknown_option(tmp_path):
+    a, b = (np.random.default_rng(0).normal(size=size).astype(F32) for size in ((M, K), (K, N)))
+    judged, result = case(tmp_path, a, b), F32(kernels.float64(a, b))
+    assert "sums of the inputs" in str(judged(result))
+    result[3, 3] += 4e-3
+    assert not judged(result)
+    path = tmp_path / "manifest.json"
+    path.write_text(path.read_text().replace('"options": {', '"options": {"new": 1,'))
+    assert "sums of the inputs" not in str(judged(result))

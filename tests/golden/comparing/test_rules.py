@@ -1,4 +1,6 @@
 import json
+import shutil
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -182,3 +184,25 @@ def test_codes_are_counted_over_the_file_and_by_their_side():
     # One token's codes follow its scale together, and a repeated token repeats its errors.
     golden = np.tile(rng.integers(-7, 8, 4096, np.int8), (40, 1))
     assert compare(changed(golden, np.s_[:, :30], golden[:, :30] - 1), golden, rule="codes")
+
+
+def test_codes_may_not_be_two_apart_or_differ_in_much_of_a_small_token():
+    golden = np.arange(8, dtype=np.int8).reshape(1, 8).repeat(200, axis=0)
+    assert not compare(changed(golden, (0, 3), 5), golden, rule="codes")
+    assert compare(changed(golden, np.s_[0, :3], [1, 0, 3]), golden, rule="codes")
+    assert not compare(changed(golden, np.s_[0, :4], [1, 0, 3, 2]), golden, rule="codes")
+
+
+def test_a_bias_is_found_though_a_tenth_of_the_errors_oppose_it():
+    rng = np.random.default_rng(0)
+    golden = rng.uniform(1, 2, (64, 64)).astype(np.float16)
+    towards = np.where(rng.random(golden.shape) < 0.9, 9, 0).astype(np.float16)
+    assert not compare(np.nextafter(golden, towards), golden)
+
+
+def test_no_share_excuses_an_overwritten_guard(tmp_path):
+    folder = shutil.copytree(Path(__file__).parents[1] / "released/philox", tmp_path / "case")
+    words = np.fromfile(folder / "output/golden.bin", np.float32)
+    for place, passes in ((0, True), (-1, False)):
+        changed(words, place, 5).tofile(folder / "output/output.bin")
+        assert bool(compare(folder, share=0.5, ignore_age=True)) == passes

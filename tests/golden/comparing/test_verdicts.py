@@ -12,6 +12,7 @@ import pytest
 import jaxcube
 from jaxcube import golden
 from jaxcube.devices import Ascend
+from jaxcube.golden.comparing import _judge
 from tests import oracle
 from tests.golden import kernels
 from tests.golden.files import load
@@ -62,6 +63,12 @@ TOO_FINE = {
     "flat-quant": {"ties away from zero", "U not rounded", "operands narrowed"},
     "fp4": {"U truncated"},
 }
+
+
+@pytest.fixture(autouse=True)
+def no_diagnosis(monkeypatch):
+    """A diagnosis changes no verdict, and for thousands of failures it would take minutes."""
+    monkeypatch.setattr(_judge, "diagnose", lambda *_: [])
 
 
 def last_output(change):

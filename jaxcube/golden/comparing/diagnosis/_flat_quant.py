@@ -13,7 +13,7 @@ import ml_dtypes
 import numpy as np
 
 from jaxcube.core.integers import round_up
-from jaxcube.golden.comparing._sides import Listing
+from jaxcube.golden.comparing._sides import Listing, wrong_size
 from jaxcube.golden.comparing.diagnosis._trial import (
     NARROW,
     ROUNDINGS,
@@ -150,7 +150,8 @@ def _others(right: _Kernel, case: Listing, sample: Sample) -> Iterator[Hypothesi
         "scale", "the group list is ignored: tokens past its total are written", live=tokens
     )
     yield changed("scale", "wrong peak: the largest value, not the largest magnitude", part=same)
-    for text, how in ROUNDINGS.items():
+    # A scale that is slightly off moves the ties, just as a wrong tie rule does.
+    for text, how in () if _scales_differ(case) else ROUNDINGS.items():
         yield changed("rounding", f"rounding: the codes are {text}", rounding=how)
     if right.dtype in (E8M0, FP4):
         yield changed("scale", "dst_type_max is ignored", ratio=0)
@@ -178,6 +179,15 @@ def _others(right: _Kernel, case: Listing, sample: Sample) -> Iterator[Hypothesi
         if 0.01 < abs(np.log(gain)) < 1:
             text = f"wrong scale or clip ratio: the codes fit {gain:.3g} times the golden's scale"
             yield changed("scale", text, ratio=right.ratio * gain)
+
+
+def _scales_differ(case: Listing) -> bool:
+    output = case.manifest.outputs[0]
+    sides = [*map(Listing.of(case.folder, case.manifest, output).raw, (output.path, output.golden))]
+    if any(map(wrong_size, sides)):
+        return False
+    ratios = np.divide(*(wide(side.elements(0, min(side.layout.size, 256))) for side in sides))
+    return bool(2 * np.sum(np.abs(ratios - 1) > 2**-20) > np.isfinite(ratios).sum())
 
 
 def _int4(right: _Kernel, case: Listing, m: int, n: int) -> Changes:

@@ -273,7 +273,7 @@ def _readings(right: _Kernel, sizes: list[int]) -> Changes:
         swapped = {"a": copy.replace(a, source=b.source), "b": copy.replace(b, source=a.source)}
         yield "misread", "misread input: the output fits A and B swapped", swapped
     for size in (size for size in _BLOCKS if size < a.k):
-        again = {"ks": partial(_wrapped, size)}
+        again: dict[str, Any] = {"ks": partial(_wrapped, size)}
         text = f"misread input: the output fits the first {size} of K used for every block"
         yield "misread", text, {"a": copy.replace(a, **again), "b": copy.replace(b, **again)}
 

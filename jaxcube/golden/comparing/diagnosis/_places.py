@@ -176,13 +176,13 @@ def displacements(
     for shift in dict.fromkeys([*sorted(shifts, key=abs), -1, 1, *beyond_reach]):
         side = "earlier" if shift < 0 else "later"
         text = f"shifted or stale data: the values belong {in_words(layout, abs(shift))} {side}"
-        yield "moved", text, lambda index, by=shift: (index + by) % (rows * columns)
+        yield "moved", text, partial(lambda by, index: (index + by) % (rows * columns), shift)
     for period in {math.gcd(*shifts), *(size * columns for size in blocks)} - {0}:
         text = f"repeated data: the output repeats its first {in_words(layout, period)}"
-        yield "moved", text, lambda index, period=period: index % period
+        yield "moved", text, partial(lambda n, index: index % n, period)
     for period in {math.gcd(*shifts), *blocks} & set(range(1, min(columns, _REACH))):
         text = f"repeated data: each row repeats its first {period} elements"
-        yield "moved", text, lambda i, period=period: i - i % columns + i % columns % period
+        yield "moved", text, partial(lambda n, i: i - i % columns + i % columns % n, period)
     for at, source in pairs if columns > 1 else ():
         row = source // columns
         if row and (at - source) % row == 0 and (pitch := columns + (at - source) // row) > 0:
@@ -190,7 +190,7 @@ def displacements(
         if (row := at // columns) and (source - at) % row == 0:
             more = (source - at) // row
             text = f"wrong stride: rows are read {columns + more} elements apart, not {columns}"
-            yield "stride", text, lambda index, more=more: index + index // columns * more
+            yield "stride", text, partial(lambda n, index: index + index // columns * n, more)
 
 
 def misplaced(layout: Layout, places: dict[int, int | None]) -> Fault | None:

@@ -49,7 +49,7 @@ def _changes(dtype: np.dtype, sample: Sample) -> Iterator[tuple[str, str, Step]]
     for other in NARROW:
         if dtype in NARROW and other != dtype:
             text = f"wrong type: the output holds {other.name}, not {dtype.name}"
-            yield "encoding", text, lambda g, other=other: g.astype(other).view(dtype)
+            yield "encoding", text, partial(lambda other, g: g.astype(other).view(dtype), other)
         if is_float(dtype) and dtype.itemsize > 1 and other != dtype:
             text = f"lost precision: the result has passed through {other.name}"
             yield "rounding", text, partial(rounded, dtype=other)
