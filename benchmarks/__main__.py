@@ -1,4 +1,4 @@
-"""Time every public function and command beside its fastest peer, as one Markdown table."""
+"""Time common jobs beside their fastest peers, as one Markdown table, or with --all every job."""
 
 import argparse
 import importlib
@@ -8,7 +8,7 @@ from functools import partial
 import jax
 import numpy as np
 
-from benchmarks import cases
+from benchmarks import cases, headline
 from benchmarks.timing import once, print_row, race
 
 COLUMNS = ("Function", "Device", "Work", "First", "Warm", "From NumPy", "In jit")
@@ -30,15 +30,18 @@ def measure(case: cases.Case) -> tuple[object, ...]:
 def main() -> None:
     areas = [module.name for module in pkgutil.iter_modules(cases.__path__)]
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("--all", action="store_true", help="every public function and command")
     parser.add_argument("--only", nargs="+", help=f"areas ({', '.join(areas)}) or functions")
     parser.add_argument("--where", default="", help="text that the device or the work must hold")
     options = parser.parse_args()
     wanted = set(options.only or areas)
     print_row(*COLUMNS, header=True)
-    for area in [area for area in areas if area in wanted] or areas:
+    is_short = not (options.all or options.only or options.where)
+    for area in headline.ROWS if is_short else [a for a in areas if a in wanted] or areas:
         for case in importlib.import_module(f"benchmarks.cases.{area}").cases():
             chosen = case.function in wanted or wanted <= set(areas)
-            if chosen and options.where in f"{case.device} {case.work}":
+            chosen &= options.where in f"{case.device} {case.work}"
+            if headline.is_headline(area, case) if is_short else chosen:
                 print_row(*measure(case))
 
 

@@ -93,11 +93,11 @@ def torch_fake_flat_quant_gradients(cotangent, x, p1, p2, ratio):
     return out, torch.autograd.grad(out, (x, p1, p2, ratio), cotangent)
 
 
-def torch_flat_quant(x, p1, p2):
+def torch_flat_quant(x, p1, p2, native=False):
     import torch
 
     # Without hardware for them, 16-bit products are many times slower than float32 ones.
-    wide = x.dtype if x.is_cuda else torch.float32
+    wide = x.dtype if x.is_cuda or native else torch.float32
     y = p1.to(wide) @ (x.to(wide) @ p2.to(wide)).to(x.dtype).to(wide)
     y = y.half().float()
     largest = y.abs().amax(dim=(1, 2), keepdim=True)

@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 import jaxcube
-from benchmarks import chart, peers
+from benchmarks import chart, headline, peers, quantizer_peers
 from benchmarks.__main__ import COLUMNS, measure
-from benchmarks.cases import layouts, products
+from benchmarks.cases import layouts, products, quantizers
 from benchmarks.inputs import integers
 from benchmarks.timing import print_row, read_rows
 
@@ -68,9 +68,16 @@ def test_a_row_goes_from_the_clock_to_the_chart(capsys):
     ]
 
 
-def test_the_manual_times_every_public_function():
-    _, table = PAGE.read_text(encoding="utf-8").split("## Every figure")
-    timed = {row["Function"].split(".")[-1] for row in read_rows(table)}
-    modules = (jaxcube, jaxcube.golden, jaxcube.learn, jaxcube.tiling)
-    public = {n for m in modules for n in m.__all__ if n.islower() and callable(getattr(m, n))}
-    assert public - timed == {"default_device"}
+def test_the_quantizer_peers_give_our_results():
+    x = integers((4, 128), 8, "float32")
+    for q in quantizers.QUANTIZERS:
+        ours = jaxcube.quantize(x, q)
+        assert np.mean(ours.values == quantizer_peers.plain_quantize(x, q)[0]) > 0.99
+        assert_same(jaxcube.dequantize(ours), quantizer_peers.plain_dequantize(ours))
+
+
+def test_the_manual_has_each_row_that_make_bench_times():
+    table = PAGE.read_text(encoding="utf-8").split("## The table")[1].split("\n## ")[0]
+    listed = {(row["Function"], row["Work"]) for row in read_rows(table)}
+    by_function = [item for area in headline.ROWS.values() for item in area.items()]
+    assert listed == {(function, work) for function, works in by_function for work in works}

@@ -52,7 +52,9 @@ def torch_peers(arrays):
         parts = [run(part, p1, p2) for part in x.split(elements // x[0].numel())]
         return [torch.cat(results) for results in zip(*parts, strict=True)]
 
-    return {
+    # A CPU with BF16 instructions multiplies that type faster as it is.
+    native = partial(in_chunks, partial(compiled, native=True), 2**19)
+    return ({"torch.compile on bfloat16 chunks": native} if x.dtype == torch.bfloat16 else {}) | {
         "torch.compile": partial(compiled, x, p1, p2),
         "torch.compile on chunks": partial(in_chunks, compiled, 2**19),
         "torch on chunks": partial(in_chunks, peers.torch_flat_quant, 2**18),

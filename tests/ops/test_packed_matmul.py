@@ -110,3 +110,8 @@ def test_bad_input_is_named():
         quant_matmul(jaxcube.flat_quant_mx(*oracle.random_inputs((1, 4, 4), F16)), x)
     with pytest.raises(UnsupportedError, match=r"950 cannot multiply int4.*910B"):
         quant_matmul(x, x, device="950")
+
+
+def test_the_chip_cuts_a_scale_and_does_not_round_it():
+    one, nearly_two = (np.int8([[1]]), np.uint8([[1]])), 2 - 2.0**-20
+    assert w4a8_matmul(*one, nearly_two, n=1, device="910b2").item() == 2 - 2.0**-10
