@@ -46,7 +46,7 @@ def w4a8(out_dtype):
         ),
         ("950", lambda d: jaxcube.clamp(ROW, 5, 9, device=d), 4 * 32),
         ("950", lambda d: jaxcube.clamp(ROW, ROW[::-1], ROW + 1, device=d), 8 * 32),
-        # A piece of 128 values twice, in float32, its codes twice, and a power, a factor and a flag.
+        # 128 values twice and in float32; then twice their codes, a power, a factor and a flag.
         ("950", lambda d: jaxcube.quantize(ROW, "int8", device=d), 128 * (4 + 4 + 2) + 2 * 9),
         ("910B2", lambda d: jaxcube.quantize(ROW, "int4", device=d), 128 * (4 + 4 + 1) + 2 * 9),
         ("950", lambda d: jaxcube.philox(1, 2, 1000, device=d), 2 * 32),
