@@ -3,10 +3,12 @@
 import dataclasses
 import json
 import math
+import weakref
 from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxcube.core import packing
@@ -19,6 +21,9 @@ from jaxcube.ops._axes.mesh import gathered
 # FlatQuant's two kinds are told apart by their scales. So they share one tree structure, which
 # `Quantized(values=P(...), scale=P(...))` matches too.
 _UNNAMED = as_quantizer("int4"), as_quantizer("mxfp4")
+# Packed int4 may be stored as int8 too. So int8 codes are remembered, by `id` and while they live,
+# in order to refuse them when they come back without their quantizer.
+_INT8_CODES: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
 class _Pair(NamedTuple):
@@ -46,6 +51,11 @@ class Quantized(_Pair):
         cls, values: Any, scale: Any, offset: Any = None, quantizer: Quantizer | str | None = None
     ) -> Self:
         named = None if quantizer is None else as_quantizer(quantizer)
+        if named is None and id(values) in _INT8_CODES:
+            raise TypeError(
+                "these values are int8 codes, and a bare pair means packed int4: pass the whole "
+                "Quantized, or make one with Quantized(values, scale, quantizer='int8')"
+            )
         self = cls._assemble(None if named in _UNNAMED else named, (values, scale, offset))
         if named in _UNNAMED and hasattr(scale, "dtype") and self.quantizer != named:
             kinds = getattr(values, "dtype", None), scale.dtype
@@ -57,6 +67,8 @@ class Quantized(_Pair):
         values, scale, offset = (*parts, None)[:3]
         self = tuple.__new__(cls, (values, scale))
         vars(self).update(offset=offset, _named=named)
+        if named and named.name == "int8" and isinstance(values, (Array, np.ndarray)):
+            _INT8_CODES[id(values)] = values
         return self
 
     @property
@@ -78,6 +90,9 @@ class Quantized(_Pair):
 
     __replace__ = _replace
 
+    def __getnewargs__(self) -> tuple[Any, ...]:
+        return *self, self.offset, self._named
+
     def __setattr__(self, name: str, value: Any) -> None:
         raise AttributeError(f"a Quantized cannot be changed: use _replace({name}=...)")
 
@@ -88,7 +103,8 @@ class Quantized(_Pair):
 
 
 def _has_dtype(array: Any, dtype: Any) -> bool:
-    return dtype.name in str(getattr(array, "dtype", ""))  # torch's types too
+    own = getattr(array, "dtype", None)
+    return own == dtype if isinstance(own, np.dtype) else str(own) == f"torch.{dtype}"
 
 
 def _flatten(q: Quantized) -> tuple[list[tuple[Any, Any]], Quantizer | None]:

@@ -203,6 +203,17 @@ def test_a_quantized_keeps_its_quantizer_and_its_offset(same):
     equal(dequantize(copied), dequantize(q))
 
 
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit])
+def test_int8_codes_are_refused_as_a_bare_pair_and_packed_int8_bytes_are_not(wrap):
+    def square(x):
+        values, scale = quantize(x, "int8")
+        return jaxcube.quant_matmul((values, scale), (values, scale))
+
+    with pytest.raises(TypeError, match="int8 codes, and a bare pair means packed int4"):
+        wrap(square)(X)
+    assert wrap(dequantize)((np.int8([0x21]), F32(2))).tolist() == [2, 4]
+
+
 def test_a_bare_pair_is_what_flat_quant_gives():
     for name in ("int4", "mxfp4", "fp8", "mxfp8"):
         assert Quantized(*quantize(X, name)).quantizer == Q(name)
