@@ -27,7 +27,7 @@ _TINY = 2.0**-126
 _OPTIONS = {
     *("m", "n", "k", "dtype", "out_dtype", "transpose_a", "transpose_b", "hf32", "bias", "scale"),
     *("full_scale", "offset", "range", "data", "seed", "inputs", "soc", "tiling"),
-    *("allow_non_finite", "allow_subnormal"),
+    *("allow_non_finite", "allow_subnormal", "bias_dtype", "header"),
 }
 _UNSET = (None, False, "ND")
 _LANES = 16
@@ -134,13 +134,12 @@ class Sums:
     @classmethod
     def of(cls, folder: Path, manifest: Manifest, golden: RawFile) -> Self | None:
         """Those of a float matmul whose inputs are there; None for anything else."""
-        if manifest.options.keys() & {"activation", "column_scale", "row_scale", "files"}:
-            return None
         files = {file.path: RawFile(folder / file.path, file.layout) for file in manifest.files}
         a, b, bias = (files.get(f"input/{name}_gm.bin") for name in ("x1", "x2", "bias"))
         # Any other option or file may change what the inputs mean.
         options = {key for key, value in manifest.options.items() if value not in _UNSET}
-        plain = options <= _OPTIONS and len(files) <= 4 + bool(bias)
+        data_files = sum(not path.endswith(".h") for path in files)
+        plain = options <= _OPTIONS and data_files <= 4 + bool(bias)
         plain = plain and all(file.format == "ND" for file in manifest.files)
         if not (manifest.op == "matmul" and plain and a and b):
             return None
