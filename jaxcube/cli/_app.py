@@ -41,7 +41,7 @@ class _Commands(TyperGroup):
 
 app = typer.Typer(
     cls=_Commands,
-    help="Golden files, comparison and matmul tiling for Ascend NPUs, with no NPU at hand.",
+    help="Golden files, matmul tiling and quantized models for Ascend NPUs, with no NPU at hand.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,

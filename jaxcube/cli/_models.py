@@ -16,6 +16,7 @@ lazy from rich.progress import Progress
 
 _WORST = 5
 _STEPS_LOGGED = 10
+_NO_CONTROLS = dict.fromkeys({*range(32), *range(127, 160)} - {ord("\n"), ord("\t")})
 
 Model = Annotated[str, Argument(help="A folder, or a name on the Hugging Face Hub.")]
 KvBits = Annotated[int | None, Option(help="4 quantizes the KV cache too, for research.")]
@@ -46,12 +47,14 @@ def quantize(
 ) -> None:
     """Quantize a language model. Run the same command again to resume."""
     models, choice = _models(), {"scheme": scheme, "skip": skip or ()}
-    typer.echo(models.plan(model, **choice))
+    typer.echo(plan := models.plan(model, **choice))
     if dry_run:
         return
     with _progress() as progress:
         options = {"text": text, "windows": windows, "length": length, "steps": steps}
-        result = models.quantize(model, output, **choice, **options, force=force, progress=progress)
+        result = models.quantize(
+            plan.source, output, **choice, **options, force=force, progress=progress
+        )
     typer.echo(f"Wrote {output}. The worst linears, by the SQNR of their median token:")
     for name in sorted(result.sqnr, key=result.sqnr.get)[:_WORST]:
         typer.echo(f"  {result.sqnr[name]:5.1f} dB  {name}")
@@ -98,16 +101,19 @@ def generate(
     typer.echo()
 
 
-_NO_CONTROLS = dict.fromkeys({*range(32), *range(127, 160)} - {ord("\n"), ord("\t")})
-
-
 def _models() -> Any:
     # Without this, transformers tells everyone who has no torch that it cannot run models.
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    if not _is_terminal():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:
         return importlib.import_module("jaxcube.models")
     except ImportError as error:
         raise ValueError(str(error)) from error
+
+
+def _is_terminal() -> bool:
+    return bool(sys.stderr and sys.stderr.isatty())
 
 
 @contextlib.contextmanager
@@ -118,7 +124,7 @@ def _progress(logged: bool = True) -> Iterator[Callable[[str, int, int], None]]:
         if logged and done * _STEPS_LOGGED // total > (done - 1) * _STEPS_LOGGED // total:
             typer.echo(f"{stage}: {done} of {total}", err=True)
 
-    if not (sys.stderr and sys.stderr.isatty()):
+    if not _is_terminal():
         yield log
         return
     with Progress(console=Console(stderr=True), transient=True) as bars:

@@ -217,7 +217,9 @@ def _add_errors(old: _Errors, x: Array, error: Array, shares: Array) -> _Errors:
 
 
 def _moments(a: Array, b: Array) -> Array:
-    return jnp.matmul(a.T, b, preferred_element_type=jnp.float32)
+    """`a.T @ b`. A CPU's bfloat16 product is twice as fast once the transpose is stored."""
+    rows = lax.optimization_barrier(a.T) if a.dtype == jnp.bfloat16 else a.T
+    return jnp.matmul(rows, b, preferred_element_type=jnp.float32)
 
 
 def _gram(x: Array, halvings: int = 2) -> Array:

@@ -109,7 +109,7 @@ def _fetch(name: str) -> Path:
     download = huggingface_hub.snapshot_download
     try:
         # The config comes first, so that an unknown architecture costs no download of weights.
-        read_config(Path(download(name, allow_patterns=["config.json"])))
+        read_config(Path(huggingface_hub.hf_hub_download(name, "config.json")).parent)
         download(name, ignore_patterns=[*OTHER_WEIGHTS, "*/*"])
         weights = [f"{stem}*.safetensors*" for stem in ("model", "quant_model_weight")]
         return Path(download(name, allow_patterns=[*weights, f"{TEMPLATES}/*"]))

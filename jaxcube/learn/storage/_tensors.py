@@ -75,7 +75,7 @@ class Shards(NamedTuple):
 
     def read(self, names: Iterable[str]) -> dict[str, np.ndarray]:
         """Copies of these tensors. No file stays mapped, so memory holds nothing else."""
-        tensors = {}
+        tensors: dict[str, np.ndarray] = {}
         for path, group in itertools.groupby(names, lambda name: self.places[name].path):
             with opened(path) as file:
                 tensors |= {name: file.get_tensor(name) for name in group}

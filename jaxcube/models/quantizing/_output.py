@@ -21,6 +21,7 @@ STEM = "quant_model_weights"
 INDEX = f"{STEM}.safetensors.index.json"
 # It goes when the run ends. vLLM would load it if its name ended in .safetensors.
 STATE = "jaxcube_state.tensors"
+_HARMLESS = ".*partial", ".DS_Store", ".gitkeep", ".gitignore", "lost+found"
 _OWN = RECORD, KV_FILE, STATE, INDEX, storage.DESCRIPTION
 
 
@@ -33,15 +34,19 @@ def side_files(source: Path) -> list[str]:
     """The config, the tokenizer, the licence: every file that does not hold weights."""
     paths = (path for path in (*source.iterdir(), *source.glob(f"{TEMPLATES}/*")) if path.is_file())
     unwanted = ".*", *OTHER_WEIGHTS, *_OWN
-    kept = (path for path in paths if not any(fnmatch.fnmatch(path.name, p) for p in unwanted))
+    kept = (path for path in paths if not _is_like(path.name, unwanted))
     return sorted(path.relative_to(source).as_posix() for path in kept)
+
+
+def _is_like(name: str, patterns: tuple[str, ...]) -> bool:
+    return any(fnmatch.fnmatch(name, pattern) for pattern in patterns)
 
 
 def read_record(folder: Path) -> dict[str, Any] | None:
     """The record of the run that owns the folder, or None if it is free. Any other is refused."""
     if folder.exists() and not folder.is_dir():
         raise ValueError(f"{folder} is not a folder, and files must go into it")
-    found = sorted(p.name for p in folder.glob("*") if not p.name.endswith("partial"))
+    found = sorted(p.name for p in folder.glob("*") if not _is_like(p.name, _HARMLESS))
     if not found:
         return None
     record = storage.read_object(folder / RECORD) if RECORD in found else {}

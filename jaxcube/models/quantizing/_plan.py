@@ -4,6 +4,7 @@ import dataclasses
 import fnmatch
 import math
 from collections.abc import Iterable
+from pathlib import Path
 
 import numpy as np
 
@@ -22,11 +23,13 @@ class Plan:
     """Printing it gives a table.
 
     Attributes:
+        source: the folder of the float model.
         linears: by its full name, each linear's scheme, or None if it stays in float.
         reasons: for the linears that do not get the scheme that was asked for.
         size, original_size: the bytes of all tensors, after and before.
     """
 
+    source: Path
     linears: dict[str, str | None]
     reasons: dict[str, str]
     size: int
@@ -94,7 +97,7 @@ def plan_for(model: Model, scheme: Scheme, skip: list[str]) -> Plan:
         if own:
             shape = model.shards.places[f"{name}.weight"].shape
             sizes[f"{name}.weight"] = _stored_size(*shape, as_scheme(own), model.dtype)  # type: ignore[call-arg]
-    return Plan(linears, reasons, sum(sizes.values()), original)
+    return Plan(model.folder, linears, reasons, sum(sizes.values()), original)
 
 
 def outer_tensors(model: Model) -> list[str]:
