@@ -52,7 +52,6 @@ def quantize(
     return grid.quantized(steps)
 
 
-@jax.jit
 def for_noisy_input(
     transform: Transform, rows: Array, statistics: Statistics, sample: Sample
 ) -> tuple[Array, Array]:
@@ -61,13 +60,28 @@ def for_noisy_input(
     A quantized token is taken to be the token times a gain, plus white noise. The best rows for
     such input are a Wiener filter of the given ones.
     """
-    gain, noise = quantizer_model(transform)
+    # In several programs, each of which reuses its input, fewer such matrices are held at once.
     moments, doubt = trusted(statistics)
-    moments = transform(transform(moments).T)
+    moments = jnp.pad(moments, (0, transform.padding)) if transform.padding else moments
+    for _ in range(2):
+        moments = jax.block_until_ready(_transposed(transform.replace(padding=0), moments))
+    return _filtered(transform, rows, moments, doubt.tokens, sample)
+
+
+@jax.jit(donate_argnames="moments")
+def _transposed(transform: Transform, moments: Array) -> Array:
+    return transform(moments).T
+
+
+@jax.jit(donate_argnames="moments")
+def _filtered(
+    transform: Transform, rows: Array, moments: Array, tokens: Array, sample: Sample
+) -> tuple[Array, Array]:
+    gain, noise = quantizer_model(transform)
     mean = jnp.diagonal(moments).mean()
     # A few huge tokens must not set the level of noise and damping for all the rest.
     unit = jnp.clip(2 * _median_energy(transform, sample), mean / 100, mean)
-    damping = _DAMPING + _DAMPING_IF_FEW * transform.size / doubt.tokens
+    damping = _DAMPING + _DAMPING_IF_FEW * transform.size / tokens
     eye = jnp.eye(transform.size, dtype=jnp.float32)
     lower = jnp.linalg.cholesky(moments / unit + (noise + damping) * eye)
     rows = (rows - noise * cho_solve((lower, True), rows.T).T) / gain

@@ -16,7 +16,7 @@ from jaxcube.core.integers import INT32_MAX, integer
 from jaxcube.learn import _arguments as check
 from jaxcube.learn._chunks import chunks
 from jaxcube.learn._factors import WIDEST
-from jaxcube.learn._trust import Trust, trust
+from jaxcube.learn._trust import Trust, evening, trust
 
 # Times the typical length. At 32, one token in a thousand has the energy of all the others.
 _HUGE_TOKEN, _HUGE_ERROR = 32, 20
@@ -169,10 +169,13 @@ def batches(x: Any) -> tuple[int, Iterator[Any]]:
     raise ValueError("x must hold at least one token, got no batch")
 
 
+@jax.jit
 def trusted(statistics: Statistics) -> tuple[Array, Trust]:
     """The second moments to expect of a later token, and the doubt that they include."""
     doubt = trust(statistics.gram, statistics.kept, count := statistics.lengths.number)
-    return statistics.gram / jnp.maximum(count, 1) + jnp.diag(doubt.floor), doubt
+    moments = statistics.gram / jnp.maximum(count, 1)
+    floor = doubt.floor + evening(jnp.diagonal(moments) + doubt.floor)
+    return moments + jnp.diag(floor), doubt._replace(floor=floor)
 
 
 def relative(energies: Array) -> Array:

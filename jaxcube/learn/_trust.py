@@ -12,7 +12,9 @@ import numpy as np
 from jax import Array
 
 _DORMANT = 1e-5  # an energy this far below the others says nothing about its channel
-_WORST_LOSS = 1.4  # a factor of noise, which is about what clipping gains over a plain rotation
+_WORST_LOSS = (
+    1.25  # a factor of noise, a little less than what clipping gains over a plain rotation
+)
 
 
 class Trust(NamedTuple):
@@ -32,11 +34,10 @@ def trust(gram: Array, kept: Array, count: Array) -> Trust:
     share = 0.14 + 4 / len(gram) + 2 / tokens + 0.5 / _rank(gram) ** 2
     floor = share * ordinary + (0.003 + 1 / tokens) * energies.mean()
     floor += jnp.where(energies < _DORMANT * ordinary, ordinary, 0)
-    floor = jnp.where(floor > 0, floor, 1)
-    return Trust(tokens, floor + _evening(energies + floor))
+    return Trust(tokens, jnp.where(floor > 0, floor, 1))
 
 
-def _evening(energies: Array) -> Array:
+def evening(energies: Array) -> Array:
     """The least energy to add to all channels that keeps a channel scale's worst case in bounds.
 
     The scale moves a loud channel's size into its weights, which is paid for if the others wake up.

@@ -79,3 +79,10 @@ def test_gptq_in_mx_is_gptq_column_by_column():
         wanted[:, i] = levels[np.abs(target[:, None] - levels).argmin(1)] * steps[:, i]
     got = dequantize(quantize(rows, Quantizer("mxfp4"), 1.0, feedback))
     np.testing.assert_array_equal(got, wanted)
+
+
+@each_scheme
+def test_gradient_steps_keep_a_working_layer(scheme):
+    layers = learn.calibrate(X, W, scheme=scheme, steps=2), calibrated(scheme)
+    trained, untrained = (learn.report(layer, LATER, W).layer.pooled for layer in layers)
+    assert trained > untrained - 0.5

@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxcube import learn
@@ -45,12 +46,14 @@ class Rounding:
     Attributes:
         schemes: of the linears to quantize.
         steps: gradient steps on each transform.
+        trust: the share of each correction that is applied.
         sqnr: of each linear that is done, for its median token.
         kv: the quantizer that suits the block's keys and values.
     """
 
     schemes: Mapping[str, Scheme]
     steps: int
+    trust: float
     sqnr: dict[str, float] = dataclasses.field(default_factory=dict)
     kv: Any = None
     _transforms: Transforms = dataclasses.field(default_factory=dict)
@@ -99,7 +102,7 @@ class Rounding:
         for x, error in zip(inputs, errors if corrects else [None] * len(inputs), strict=True):
             statistics = statistics.add(x, error=error)
         if corrects:
-            change = statistics.correction()
+            change = statistics.correction() * np.float32(self.trust)
             linears = {n: _corrected(linear, change, of_input) for n, linear in linears.items()}
         layers = learn.calibrate(
             statistics,

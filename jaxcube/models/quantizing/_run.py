@@ -57,8 +57,8 @@ def quantize(
         model: a folder, or a name on the Hugging Face Hub.
         output: a new or empty folder, or that of an earlier run with these options.
         scheme: "w4a4", "mxfp4" or "w8a8". A width that FlatQuant cannot deploy gets "w8a8".
-        text: the path of a UTF-8 file, which gives up to half of the windows. The model writes the
-            others itself, so that it does not come to fit that text alone.
+        text: the path of a UTF-8 file, which gives up to three quarters of the windows. The model
+            writes the others itself, so that it does not come to fit that text alone.
         skip: patterns of the linears to keep in float, such as "down_proj" or "layers.0.*".
         windows: how many to calibrate on. By default 64.
         length: the tokens in a window. By default 512.
@@ -73,8 +73,8 @@ def quantize(
     plan, length = plan_for(source, kind, patterns(skip)), window_length(source, length)
     tokenizer, given = Tokenizer(source), np.zeros((0, length), np.int32)
     if words is not None:
-        half = (count + 1) // 2
-        given = cut_windows(tokenizer, words, half, length, 1 if windows is None else half)
+        least, most = 1 if windows is None else max(count // 2, 1), max(3 * count // 4, 1)
+        given = cut_windows(tokenizer, words, most, length, least)
     options = {
         "version": importlib.metadata.version("jaxcube"),
         "scheme": kind.name,
@@ -108,8 +108,10 @@ class _Run:
             if not _output.is_finished(folder):
                 _output.copy_side_files(model.folder, folder)
                 state = self._resumed() or self._started(given, options["windows"])
+                # A correction fits the calibration text, which is the aim only if it is the user's.
+                trust = (1 + len(given) / options["windows"]) / 2
                 while state.done < model.config.depth:
-                    self._next_block(state, options["steps"])
+                    self._next_block(state, options["steps"], trust)
                 self._write(model.config.depth, model.shards.read(outer_tensors(model)))
                 _output.write_tensors(model, folder / KV_FILE, state.kv)
                 record["sqnr"] = {name: state.sqnr[name] for name in self.schemes}
@@ -137,12 +139,12 @@ class _Run:
         self._save(state := State(Streams(stream, list(stream))))
         return state
 
-    def _next_block(self, state: State, steps: int) -> None:
+    def _next_block(self, state: State, steps: int, trust: float) -> None:
         model, start = self.model, prefix(state.done)
         own = {
             n: self.schemes[start + n] for n in model.config.linears if start + n in self.schemes
         }
-        rounding = Rounding(own, steps)
+        rounding = Rounding(own, steps, trust)
         block = rounding.run(model.block(state.done), state.streams)
         self._write(state.done, storage.to_tensors(_entries(block, start), model.dtype)[0])
         state.advance({start + name: sqnr for name, sqnr in rounding.sqnr.items()}, rounding.kv)

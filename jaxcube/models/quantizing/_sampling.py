@@ -12,25 +12,11 @@ from jaxcube.core.integers import ceil_div
 from jaxcube.models._decode import Decoder, draw, room_for
 from jaxcube.models._progress import Progress
 from jaxcube.models._text import Tokenizer
+from jaxcube.models.quantizing._openings import OPENINGS, REQUESTS
 
 # Many short pieces cover more subjects than a few long ones, and share each reading of a weight.
 _PIECE, _BATCH = 128, 256
-_TEMPERATURES = 0.7, 1.0
-
-_OPENINGS = (
-    *("Once upon a time", "Chapter 1\n\n", '"I never', "She looked at", "In the year", "And he"),
-    *("The history of", "Abstract\n\nWe", "WASHINGTON (", "The court held", "Section 2. ", "Dear"),
-    *("Theorem 1.", "Question:", "Ingredients:\n", "The patient", "I bought this", "O my", "Thus"),
-    *("Shares of", "The team won", "How to", "The following", "For example,", "Note that", "If a"),
-    *("def ", "import ", "class ", "#include <", "function ", "SELECT ", "public ", "#!/bin/"),
-    *('{"', "<div", "# ", "| ", "1. ", "$$", "Usage:", "Returns the", "ERROR:", "Let x ="),
-    *("La ", "Der ", "El ", "今天", "我们", "Это ", "これは"),
-)
-_REQUESTS = (
-    *("Tell me a story.", "Write a poem.", "Explain a scientific idea.", "Write a short program."),
-    *("Pose and solve a math problem.", "Give me some advice.", "Describe a historical event."),
-    *("Write an email.", "Compare two cities in a table.", "Hello!", "请介绍一下你自己。"),
-)
+_TEMPERATURES = 0.8, 1.1
 
 
 def sample_windows(
@@ -51,8 +37,8 @@ def _openings(tokenizer: Tokenizer, count: int, size: int, rng: np.random.Genera
     """Pieces with their first tokens, and -1 for the rest."""
     pieces, start = np.full((count, size), -1, np.int32), tokenizer.encode("", special=True)[:1]
     known = min(len(tokenizer.own), tokenizer.model.config.vocabulary)
-    fixed = [_prompt(tokenizer, text, False) for text in _OPENINGS] * 3
-    fixed += [_prompt(tokenizer, text, True) for text in _REQUESTS] * 2
+    fixed = [_prompt(tokenizer, text, False) for text in OPENINGS] * 4
+    fixed += [_prompt(tokenizer, text, True) for text in REQUESTS] * 2
     for piece, choice in zip(pieces, rng.permutation(max(count, _BATCH)) % _BATCH, strict=False):
         ids = fixed[choice] if choice < len(fixed) else []
         if not 0 < len(ids) <= size // 2:
@@ -75,6 +61,9 @@ def _complete(
     model, (batch, size) = tokenizer.model, pieces.shape
     shape = 2, room_for(size), batch, model.config.kv_heads, model.config.head_dim
     temperatures = rng.uniform(*_TEMPERATURES, batch).astype(np.float32)
+    # A piece never ends early, because a chat model would start a chat turn after it.
+    never = np.isin(np.arange(model.config.vocabulary), [*tokenizer.stop_tokens()])
+    penalty = np.where(never, -np.inf, 0).astype(np.float32)[None]
     # Weights and caches are both read anew for each token, so that memory holds one block of each.
     with tempfile.TemporaryFile(dir=scratch) as file:
         for _ in range(model.config.depth):  # a full disk fails here, and not in a mapped page
@@ -88,7 +77,7 @@ def _complete(
 
         decoder = Decoder(model, lambda index: model.block(index).rough(), cache, rough=True)
         for position in range(1, size):
-            logits = decoder.feed(pieces[:, position - 1 : position])
+            logits = decoder.feed(pieces[:, position - 1 : position]) + penalty
             drawn = np.asarray(draw(logits, temperatures, rng.random(batch, np.float32)))
             pieces[:, position] = np.where(pieces[:, position] < 0, drawn, pieces[:, position])
             yield position
