@@ -14,7 +14,7 @@ PIP = [sys.executable, "-m", "pip", "--quiet"]
 
 
 def modules(package: Path) -> set[Path]:
-    return {path.relative_to(package) for path in package.glob("*/*.py")}
+    return {path.relative_to(package) for path in package.rglob("*.py", recurse_symlinks=True)}
 
 
 def check(source: str, target: Path) -> None:
