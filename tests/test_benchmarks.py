@@ -73,7 +73,8 @@ def test_the_quantizer_peers_give_our_results():
     for q in quantizers.QUANTIZERS:
         ours = jaxcube.quantize(x, q)
         assert np.mean(ours.values == quantizer_peers.plain_quantize(x, q)[0]) > 0.99
-        assert_same(jaxcube.dequantize(ours), quantizer_peers.plain_dequantize(ours))
+        restored = quantizer_peers.plain_dequantize(ours)
+        np.testing.assert_array_equal(jaxcube.dequantize(ours), restored, strict=True)
 
 
 def test_the_manual_has_each_row_that_make_bench_times():

@@ -10,6 +10,8 @@ from jaxcube.golden.comparing.rules._bias import Bias, Signs, Variety, one_sided
 from jaxcube.golden.comparing.rules._levels import CANCELLATION, Levels
 from jaxcube.golden.files._storage import WINDOW, spans
 
+_LEAST_NORMAL = 2.0**-126
+
 
 class Matmul(FloatRule):
     """Two units of rounding, room for a sum that nearly cancels, and no bias."""
@@ -54,7 +56,9 @@ class Matmul(FloatRule):
 
     def suspects(self, found: Differences) -> np.ndarray:
         excess = np.where(np.isinf(found.error), np.inf, found.error - self.rounding(found.golden))
-        wrong = excess > 0
+        # Either side may have flushed a result that is subnormal in float32.
+        flushed = (found.error < _LEAST_NORMAL) & ((found.golden == 0) | (found.actual == 0))
+        wrong = (excess > 0) & ~(flushed & (self.smallest >= _LEAST_NORMAL))
         if (doubtful := np.flatnonzero(wrong & np.isfinite(excess))).size:
             room = self.cancellation * self.levels(found.index[doubtful])
             wrong[doubtful] = excess[doubtful] > room
