@@ -30,7 +30,7 @@ def measure(case: cases.Case) -> tuple[object, ...]:
 def main() -> None:
     areas = [module.name for module in pkgutil.iter_modules(cases.__path__)]
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("--all", action="store_true", help="every public function and command")
+    parser.add_argument("--all", action="store_true", help="every op and command")
     parser.add_argument("--only", nargs="+", help=f"areas ({', '.join(areas)}) or functions")
     parser.add_argument("--where", default="", help="text that the device or the work must hold")
     options = parser.parse_args()

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxcube.core.integers import integer as integer
+from jaxcube.core.integers import integer as integer  # the checks are all offered from here
 
 LARGEST_SIZE = 2**62
 _TIMES = r"\s*[xX*\u00d7]\s*"
