@@ -270,7 +270,8 @@ def _operands(transform: Transform, x: Array) -> tuple[Array, Array, Array]:
     if transform.channel_scale is not None:
         scale = jnp.broadcast_to(transform.channel_scale.astype(jnp.float32), x.shape)
         x = narrow(x.astype(jnp.float32) * scale, x.dtype)
-    return x, *jax.tree.map(lambda p: narrow(p, x.dtype), (transform.p1, transform.p2))
+    p1, p2 = jax.tree.map(lambda p: narrow(p, x.dtype), (transform.p1, transform.p2))
+    return x, p1, p2
 
 
 @entry_point(static=1)

@@ -178,7 +178,8 @@ def _refuse_unsupported(raw: dict[str, Any], kind: str) -> None:
         if key in _REQUIRED_VALUES:
             is_ignored = value not in _REQUIRED_VALUES[key]
         else:
-            is_ignored = value and key not in known and key[:1] != "_" and _ARITHMETIC.search(key)
+            is_unknown = key not in known and key[:1] != "_"
+            is_ignored = bool(value and is_unknown and _ARITHMETIC.search(key))
         if is_ignored:
             raise ValueError(f"the option {key} = {value!r} is not supported for {kind} models")
 

@@ -13,6 +13,7 @@ from jax import Array
 lazy import huggingface_hub
 
 from jaxcube.learn import storage
+from jaxcube.learn._schemes import Scheme
 from jaxcube.models._config import Config, read_config
 from jaxcube.models._forward import Block, Linear
 
@@ -26,7 +27,7 @@ OTHER_WEIGHTS = (
     *("*.msgpack", "*.ot", "*.npz", "*.index.json", "*.safetensors"),
 )
 TEMPLATES = "additional_chat_templates"
-_FLOATS = {"F32": np.float32, "F16": np.float16, "BF16": jnp.bfloat16}
+_FLOATS: dict[str, Any] = {"F32": np.float32, "F16": np.float16, "BF16": jnp.bfloat16}
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 
 
@@ -35,7 +36,7 @@ class Model:
     folder: Path
     config: Config
     shards: storage.Shards
-    schemes: dict[str, str]  # of the quantized linears, by their full names
+    schemes: dict[str, Scheme]  # of the quantized linears, by their full names
 
     @property
     def dtype(self) -> np.dtype:

@@ -158,7 +158,8 @@ def _weighted(q: Array, sources: list[Any]) -> Array:
     weights = [jnp.exp(s - top) for s in scores]
     total = sum(w.sum(1, keepdims=True) for w in weights)
     pairs = zip(weights, sources, strict=True)
-    return sum(_product("ts,sd->td", w.astype(v.dtype), v) for w, (_, v, _) in pairs) / total
+    mixed = sum(_product("ts,sd->td", w.astype(v.dtype), v) for w, (_, v, _) in pairs)
+    return jnp.divide(mixed, total)
 
 
 def _product(spec: str, a: Array, b: Array) -> Array:

@@ -71,7 +71,8 @@ def stream(
 
 def _pieces(tokenizer: Tokenizer, prompt: list[int], tokens: Iterator[int]) -> Iterator[str]:
     """A token is decoded after those before it, which decide its spaces and may begin its bytes."""
-    shown, waiting = prompt[-4:], []
+    shown = prompt[-4:]
+    waiting: list[int] = []
 
     def added() -> str:
         return tokenizer.decode(shown + waiting)[len(tokenizer.decode(shown)) :]

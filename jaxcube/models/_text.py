@@ -58,7 +58,8 @@ class Tokenizer:
         paths = (self.model.folder / name for name in ("config.json", "generation_config.json"))
         given = [read_object(path).get("eos_token_id") for path in paths if path.is_file()]
         lists = [each if isinstance(each, list) else [each] for each in given]
-        return {self.own.eos_token_id, *itertools.chain(*lists)} - {None}
+        tokens = self.own.eos_token_id, *itertools.chain(*lists)
+        return {token for token in tokens if token is not None}
 
 
 def as_text(path: str | os.PathLike[str]) -> str:

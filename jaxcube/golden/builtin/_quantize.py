@@ -72,7 +72,7 @@ def quantize(
         raise ValueError(f"clip_ratio must be from 2^-16 to 1, got {clip_ratio}")
     how.check_packing(whole("the last axis", k, 1, _MAX_K))
     per_row, bounds = how.scale_shape(k), parse_bounds("range", range)
-    x = jax.ShapeDtypeStruct(shape, dtype)
+    x: Any = jax.ShapeDtypeStruct(shape, dtype)
     chip = choose_chip(soc, lambda device: device.accept_quantize(x, how), likely_chips(how))
     device = Xla(like=chip)
 

@@ -185,7 +185,11 @@ def _exported(name: str, layer: QuantLinear, dtype: np.dtype) -> dict[str, Any]:
         left, right = np.asarray(transform.p1).T, np.asarray(transform.p2)
         clip_ratio = np.asarray(transform.clip_ratio, np.float32).reshape(1)
         if scheme == MXFP4:
-            left, right, clip_ratio = left.astype(dtype), right.astype(dtype), np.float32([1])  # type: ignore[assignment]
+            left, right, clip_ratio = (
+                left.astype(dtype),
+                right.astype(dtype),
+                np.ones(1, np.float32),
+            )
         else:
             parts["weight"] = unpack_int4(codes)
         parts |= {"left_trans": left, "right_trans": right, "clip_ratio": clip_ratio}

@@ -95,8 +95,8 @@ def plan_for(model: Model, scheme: Scheme, skip: list[str]) -> Plan:
     original = sum(sizes.values())
     for name, own in linears.items():
         if own:
-            shape = model.shards.places[f"{name}.weight"].shape
-            sizes[f"{name}.weight"] = _stored_size(*shape, as_scheme(own), model.dtype)  # type: ignore[call-arg]
+            rows, width = model.shards.places[f"{name}.weight"].shape
+            sizes[f"{name}.weight"] = _stored_size(rows, width, as_scheme(own), model.dtype)
     return Plan(model.folder, linears, reasons, sum(sizes.values()), original)
 
 

@@ -60,7 +60,7 @@ def _complete(
     """Fill the pieces in, and yield each position when it is done."""
     model, (batch, size) = tokenizer.model, pieces.shape
     shape = 2, room_for(size), batch, model.config.kv_heads, model.config.head_dim
-    temperatures = rng.uniform(*_TEMPERATURES, batch).astype(np.float32)
+    temperatures = np.asarray(rng.uniform(*_TEMPERATURES, batch), np.float32)
     # A piece never ends early, because a chat model would start a chat turn after it.
     never = np.isin(np.arange(model.config.vocabulary), [*tokenizer.stop_tokens()])
     penalty = np.where(never, -np.inf, 0).astype(np.float32)[None]
