@@ -79,10 +79,11 @@ def _quant_matmul(
     bias = None if bias is None else jnp.broadcast_to(per_column("bias", bias, n), (1, n))
     call = QuantMatmul(math.prod(lead), n, k, kind, w.quantizer, out_dtype)
     on_cube = call.scales_last and call.integer_dtype is not None
-    if bias is not None and jnp.issubdtype(bias.dtype, jnp.integer) and not on_cube:
-        raise TypeError(f"bias must hold floats for {kind} by {w.quantizer}, got {bias.dtype}")
     if on_cube and not device.accept_quant_matmul(call).halves_x:
         return _whole_sums(tokens, weights, bias, call, device)
+    if bias is not None and jnp.issubdtype(bias.dtype, jnp.integer):
+        pair = f"{kind} by {w.quantizer}{' on this device' * on_cube}"
+        raise TypeError(f"bias must hold floats for {pair}, got {bias.dtype}")
     return _scaled_sums(tokens, weights, bias, call, device)
 
 
@@ -147,8 +148,6 @@ def _whole_sums(x: Rows, w: Rows, bias: Any, call: QuantMatmul, device: Device) 
 
 def _scaled_sums(x: Any, w: Rows, bias: Any, call: QuantMatmul, device: Device) -> Array:
     """Shards hold whole rows of both operands, so that no sum depends on the sharding."""
-    if bias is not None and jnp.issubdtype(bias.dtype, jnp.integer):
-        raise TypeError(f"this device takes no integer bias for {call.x} by {call.w}")
     shape = jax.tree.leaves(x)[0].shape[:-1]
     lead, bias = range(len(shape)), None if bias is None else bias[0].astype(jnp.float32)
     sums = Matmul(1, call.n, call.group, call.integer_dtype or call.out_dtype, call.out_dtype)
