@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxcube.core.integers import ceil_div
+from jaxcube.core.integers import ceil_div, even_piece
 from jaxcube.golden.files._storage import RawFile
 from jaxcube.golden.writing._tensor import Block, Tensor, padded
 
@@ -81,4 +81,4 @@ def grain(axis: str, tensors: Iterable[Tensor]) -> int:
 def even_step(total: int, most: int, multiple: int = 1) -> int:
     """The size of equal pieces of `total`, so that little is wasted in padding the last."""
     count = ceil_div(max(total, 1), multiple)
-    return multiple * ceil_div(count, ceil_div(count, max(most // multiple, 1)))
+    return multiple * even_piece(count, most // multiple)
